@@ -1,0 +1,95 @@
+"""A draw's tensors on the device, and the forms of its images that methods ask for.
+
+Everything here may run inside a captured step: shapes are fixed, nothing is read back or copied from the
+host, and all randomness comes from the "noise" tensor.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mabn_fast.data import augment
+from mabn_fast.data.preprocessing import Preprocessing, normalise, to_float
+
+# Each use has its own columns of an image's noise, so no two are correlated.
+_NOISE = {
+    "style": augment.STYLE_NOISE,
+    "crop": augment.CROP_NOISE,
+    "crop 0": augment.CROP_NOISE,
+    "crop 1": augment.CROP_NOISE,
+    "jitter 0": augment.JITTER_NOISE,
+    "jitter 1": augment.JITTER_NOISE,
+    "spare": 256,
+}
+
+
+def draw_noise(rng: np.random.Generator, groups: int, size: int) -> Tensor:
+    noise = rng.random((groups, size, sum(_NOISE.values())), dtype=np.float32)
+    # Every image carries its group's style, so the style survives any slicing of the group.
+    noise[:, :, : _NOISE["style"]] = noise[:, :1, : _NOISE["style"]]
+    return torch.from_numpy(noise)
+
+
+class Batch:
+    """`groups` groups of `size` images. Images come out as normalised channels-last [groups * size, ...]."""
+
+    def __init__(self, tensors: dict[str, Tensor], preprocessing: Preprocessing) -> None:
+        self.tensors = tensors
+        self.preprocessing = preprocessing
+        self.groups, self.size = tensors["images"].shape[:2]
+
+    @property
+    def labels(self) -> Tensor:
+        return self.tensors["labels"].flatten(0, 1)
+
+    @property
+    def domains(self) -> Tensor:
+        """Each image's position among the source domains."""
+        return self.tensors["domains"].flatten(0, 1)
+
+    @property
+    def group(self) -> Tensor:
+        """Each image's group number."""
+        return torch.arange(self.groups * self.size, device=self.tensors["images"].device) // self.size
+
+    def plain(self) -> Tensor:
+        return normalise(self._pixels(), self.preprocessing)
+
+    def augmented(self) -> Tensor:
+        """Mild: a crop of 80 to 100% of the area, with flips and turns where allowed."""
+        pixels = augment.crop(self._pixels(), self._noise("crop"), 0.8, self.preprocessing)
+        return normalise(pixels, self.preprocessing)
+
+    def view(self, index: int) -> Tensor:
+        """BYOL's view 0 or 1. Crops keep half the area or more, so that small images stay legible."""
+        pixels = augment.crop(self._pixels(), self._noise(f"crop {index}"), 0.5, self.preprocessing)
+        if self.preprocessing.photometric:
+            pixels = augment.jitter(pixels, self._noise(f"jitter {index}"))
+        return normalise(pixels, self.preprocessing)
+
+    def split(self, count: int) -> tuple["Batch", "Batch"]:
+        """The first `count` images of each group, and the rest."""
+        first = {name: tensor[:, :count] for name, tensor in self.tensors.items()}
+        rest = {name: tensor[:, count:] for name, tensor in self.tensors.items()}
+        return Batch(first, self.preprocessing), Batch(rest, self.preprocessing)
+
+    def restyled(self, strength: float = 1.0) -> "Batch":
+        """Each group as a simulated new domain: one random colour response for all its images."""
+        if not self.preprocessing.photometric or strength == 0:
+            return self
+        pixels = augment.restyle(self._pixels(), self._noise("style"), strength)
+        images = pixels.unflatten(0, (self.groups, self.size))
+        return Batch(self.tensors | {"images": images}, self.preprocessing)
+
+    def uniform(self, count: int) -> Tensor:
+        """[groups * size, count] numbers in [0, 1) that no augmentation uses. The same at every call."""
+        if count > _NOISE["spare"]:
+            raise ValueError(f"an image carries {_NOISE['spare']} spare random numbers, not {count}")
+        return self._noise("spare")[:, :count]
+
+    def _pixels(self) -> Tensor:
+        return to_float(self.tensors["images"]).flatten(0, 1)
+
+    def _noise(self, use: str) -> Tensor:
+        columns = self.tensors["noise"].split(list(_NOISE.values()), dim=-1)
+        return columns[list(_NOISE).index(use)].flatten(0, 1)

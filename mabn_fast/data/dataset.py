@@ -1,0 +1,90 @@
+"""A labelled set of images from several domains: an index in memory, and a way to read each row."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from mabn_fast.data.preprocessing import Preprocessing
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Dataset:
+    name: str
+    classes: tuple[str, ...]
+    """Empty for regression."""
+    domains: tuple[str, ...]
+    labels: Tensor
+    """For each row, its class (int64) or its value (float32)."""
+    domain_of: Tensor
+    splits: dict[str, Tensor]
+    """The rows of "train", "val", "test" and any others, in ascending order."""
+    preprocessing: Preprocessing
+    read: Callable[[int], Tensor]
+    """A row's [C, size, size] pixels: uint8, or float32 where they come normalised. Picklable."""
+    metric: str = "accuracy"
+    """The key of `score` that selects models. Higher is better."""
+    files: Sequence[str] = ()
+    """Each row's file relative to the dataset's folder, where rows have files."""
+    notes: list[str] = field(default_factory=list)
+
+    def score(self, rows: Tensor, predictions: Tensor) -> dict[str, float]:
+        """Metrics as fractions. Macro F1 averages over the classes that occur in `rows`, as WILDS does."""
+        labels, predictions = self._paired(rows, predictions)
+        right, actual, predicted = (
+            values.bincount(minlength=len(self.classes)).double()
+            for values in (labels[labels == predictions], labels, predictions)
+        )
+        f1 = (2 * right / (actual + predicted))[actual > 0]
+        return {"accuracy": (right.sum() / len(labels)).item(), "macro_f1": f1.mean().item()}
+
+    def write_predictions(self, folder: Path, split: str, predictions: Tensor, seed: int) -> None:
+        """Write predictions for `splits[split]`, in that order, where the dataset has a leaderboard."""
+
+    def by_domain(self, split: str) -> dict[int, Tensor]:
+        """The split's rows for each domain that has any, in ascending order of domain."""
+        rows = self.splits[split]
+        domains, order = self.domain_of[rows].sort(stable=True)
+        present, counts = domains.unique_consecutive(return_counts=True)
+        return dict(zip(present.tolist(), rows[order].split(counts.tolist()), strict=True))
+
+    def summary(self) -> list[str]:
+        """What was found, ending with the notes."""
+        task = (
+            f"{counted(len(self.classes), 'class')} ({some(self.classes)})" if self.classes else "regression"
+        )
+        images = sum(map(len, self.splits.values()))
+        lines = [f"{self.name}: {counted(images, 'image')}, {task}"]
+        for split, rows in self.splits.items():
+            sizes = [f"{self.domains[domain]}: {len(own):,}" for domain, own in self.by_domain(split).items()]
+            lines.append(
+                f"{split}: {counted(len(rows), 'image')} in {counted(len(sizes), 'domain')} ({some(sizes)})"
+            )
+        return lines + self.notes
+
+    def fingerprint(self) -> str:
+        """A hash of the index, not of the pixels. Moving the dataset's folder leaves it unchanged."""
+        sizes = {split: len(rows) for split, rows in self.splits.items()}
+        digest = hashlib.sha256(json.dumps([self.classes, self.domains, sizes, list(self.files)]).encode())
+        for tensor in (self.labels, self.domain_of, *self.splits.values()):
+            digest.update(tensor.numpy().tobytes())
+        return digest.hexdigest()
+
+    def _paired(self, rows: Tensor, predictions: Tensor) -> tuple[Tensor, Tensor]:
+        if predictions.shape != rows.shape:  # [n, 1] would broadcast into a plausible, wrong score
+            raise ValueError(f"expected predictions shaped {list(rows.shape)}, got {list(predictions.shape)}")
+        return self.labels[rows], predictions.detach().to("cpu", self.labels.dtype)
+
+
+def some(names: Sequence[str], limit: int = 5) -> str:
+    """The first few names, for a message."""
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{'' if count == 1 else plural}"

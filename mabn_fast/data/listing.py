@@ -1,0 +1,143 @@
+"""From a list of a user's files, whether found in folders or read from a manifest, to a Dataset."""
+
+import difflib
+import math
+import os
+import unicodedata
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mabn_fast.data.dataset import Dataset, counted, some
+from mabn_fast.data.preprocessing import Preprocessing
+from mabn_fast.data.readers import CACHE_BYTES, OnDisk, cached_if_small
+from mabn_fast.errors import UserError
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass
+class Listing:
+    """One entry an image in each list. Files are absolute or relative to `root`."""
+
+    source: Path
+    root: Path
+    files: list[str]
+    labels: list[str]
+    domains: list[str]
+    splits: list[str] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def clean_name(name: str) -> str:
+    """One spelling for names that look the same: macOS stores accents decomposed."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def build_dataset(
+    listing: Listing, *, target: str | None, val_fraction: float, preprocessing: Preprocessing
+) -> Dataset:
+    classes, labels = _numbered(listing.labels)
+    domains, domain_of = _numbered(listing.domains)
+    if len(classes) < 2:
+        raise UserError(f"{listing.source} has only one class, {classes[0]}; classifying needs two or more")
+    files = OnDisk(listing.root.absolute(), listing.files, preprocessing.size)
+    dataset = Dataset(
+        name=Path(os.path.abspath(listing.source)).name,
+        classes=classes,
+        domains=domains,
+        labels=labels,
+        domain_of=domain_of,
+        splits=_given_splits(listing, target, domains, domain_of),
+        preprocessing=preprocessing,
+        read=files,
+        files=listing.files,
+    )
+    if not len(dataset.splits["val"]):
+        hold_out(dataset, val_fraction)
+    dataset.notes = [*listing.notes, *_warnings(dataset, os.fspath(files.root))]
+    dataset.read = cached_if_small(files)
+    if dataset.read is files:
+        dataset.notes.append(f"Past the {CACHE_BYTES / 1e9:g} GB cache: images are decoded as they are used")
+    return dataset
+
+
+def find_target(target: str | None, domains: Sequence[str], source: object) -> int:
+    if target is None:
+        raise UserError(f"Choose the test domain with --target. {source} has {some(domains, 20)}")
+    if clean_name(target) not in domains:
+        close = difflib.get_close_matches(target.lower(), domains, n=1)
+        hint = f" Did you mean '{close[0]}'?" if close else ""
+        raise UserError(f"Unknown target '{target}'.{hint} {source} has {some(domains, 20)}")
+    return domains.index(clean_name(target))
+
+
+def hold_out(dataset: Dataset, fraction: float) -> None:
+    """Move a part of each source domain to "val". Seeded by the domain's name, so all runs share it."""
+    if not 0 < fraction < 1:
+        raise UserError(f"The validation fraction must lie between 0 and 1, not {fraction}")
+    held = torch.zeros(len(dataset.labels), dtype=torch.bool)
+    for domain, rows in dataset.by_domain("train").items():
+        rng = np.random.default_rng(zlib.crc32(os.fsencode(dataset.domains[domain])))
+        count = min(max(math.floor(fraction * len(rows) + 0.5), 1), len(rows) - 1)
+        held[rng.choice(rows.numpy(), count, replace=False)] = True
+    if not held.any():
+        raise UserError(f"Each source domain of {dataset.name} has one image, leaving none for validation")
+    train = dataset.splits["train"]
+    dataset.splits |= {"train": train[~held[train]], "val": train[held[train]]}
+
+
+def _numbered(names: list[str]) -> tuple[tuple[str, ...], Tensor]:
+    number = {name: index for index, name in enumerate(sorted(set(names)))}
+    return tuple(number), torch.tensor([number[name] for name in names])
+
+
+def _given_splits(
+    listing: Listing, target: str | None, domains: tuple[str, ...], domain_of: Tensor
+) -> dict[str, Tensor]:
+    split_of = torch.tensor([SPLITS.index(name) for name in listing.splits or ["train"] * len(domain_of)])
+    test = SPLITS.index("test")
+    if not (split_of == test).any():
+        split_of[domain_of == find_target(target, domains, listing.source)] = test
+    elif target is not None:
+        raise UserError(f"The split column of {listing.source} already names the test images; drop --target")
+    splits = {name: (split_of == index).nonzero().flatten() for index, name in enumerate(SPLITS)}
+    if not len(splits["train"]):
+        raise UserError(f"{listing.source} has no images left to train on; it needs a source domain too")
+    return splits
+
+
+def _warnings(dataset: Dataset, root: str) -> Iterator[str]:
+    split_of: dict[str, str] = {}
+    leaked, repeated = [], []
+    for split, rows in dataset.splits.items():
+        for row in rows.tolist():
+            path = os.path.join(root, dataset.files[row])
+            if path not in split_of:
+                split_of[path] = split
+            elif split_of[path] == split:
+                repeated.append(dataset.files[row])
+            else:
+                leaked.append(f"{dataset.files[row]} ({split_of[path]} and {split})")
+    if leaked:
+        yield f"Warning: {counted(len(leaked), 'image')} in two splits: {some(leaked)}"
+    if repeated:
+        yield f"Warning: {counted(len(repeated), 'image')} listed again in the same split: {some(repeated)}"
+
+    seen = {split: set(dataset.labels[rows].unique().tolist()) for split, rows in dataset.splits.items()}
+    for split in ("val", "test"):
+        if unseen := [dataset.classes[label] for label in sorted(seen[split] - seen["train"])]:
+            yield f"Warning: {counted(len(unseen), split + ' class')} never seen in training: {some(unseen)}"
+
+    for kind, names in (("classes", dataset.classes), ("domains", dataset.domains)):
+        spellings = defaultdict(list)
+        for name in names:
+            spellings[name.casefold()].append(name)
+        if alike := [" / ".join(group) for group in spellings.values() if len(group) > 1]:
+            yield f"Warning: {kind} that differ only in case are kept apart: {some(alike)}"

@@ -1,0 +1,129 @@
+"""Datasets listed in a CSV file with the columns path,label,domain[,split]."""
+
+import csv
+import itertools
+import os
+import unicodedata
+from pathlib import Path
+
+from mabn_fast.data.dataset import some
+from mabn_fast.data.listing import Listing, clean_name
+from mabn_fast.errors import UserError
+
+MAX_ROWS = 5_000_000
+MAX_BYTES = 1_000_000_000
+
+_REQUIRED = ("path", "label", "domain")
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 20  # rows: room for a title above the header
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def list_manifest(manifest: Path) -> Listing:
+    try:
+        _check_limits(manifest)
+        columns, rows = _read_columns(manifest)
+    except UnicodeDecodeError:
+        raise UserError(f"{manifest} is not UTF-8 text. Save the manifest as 'CSV UTF-8'") from None
+    except OSError as error:
+        raise UserError(f"Can't read {manifest}: {error.strerror}") from None
+
+    listing = Listing(
+        source=manifest,
+        root=manifest.parent,
+        files=_locate(columns["path"], rows, manifest),
+        labels=[clean_name(name) for name in columns["label"]],
+        domains=[clean_name(name) for name in columns["domain"]],
+    )
+    if "split" in columns:
+        for row, name in zip(rows, columns["split"], strict=True):
+            if name.lower() not in _SPLIT_NAMES:
+                raise UserError(f"{manifest}, row {row}: the split is '{name}'; expected train, val or test")
+        listing.splits = [_SPLIT_NAMES[name.lower()] for name in columns["split"]]
+    return listing
+
+
+def _check_limits(manifest: Path) -> None:
+    if manifest.stat().st_size > MAX_BYTES:
+        raise UserError(f"{manifest} is past the limit of {MAX_BYTES:,} bytes for a manifest")
+    lines = 0
+    with manifest.open(encoding="utf-8-sig") as file:
+        while block := file.read(1 << 20):
+            lines += block.count("\n")
+            if lines > MAX_ROWS + 1:
+                raise UserError(f"{manifest} is past the limit of {MAX_ROWS:,} rows for a manifest")
+
+
+def _find_header(manifest: Path) -> tuple[int, str, list[str]]:
+    """The number of lines above the header, its separator, and its names in lower case."""
+    with manifest.open(encoding="utf-8-sig") as file:
+        lines = [file.readline(1 << 16) for _ in range(_HEADER_WITHIN)]
+    closest: list[str] = []
+    for (above, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        names = [cell.strip().lower() for cell in cells]
+        if set(_REQUIRED) <= set(names):
+            return above, separator, names
+        closest = max(closest, names, key=lambda names: len(set(_REQUIRED) & set(names)))
+    if not closest:
+        raise UserError(f"{manifest} has no header row. Expected the columns path,label,domain[,split]")
+    missing = [name for name in _REQUIRED if name not in closest]
+    raise UserError(f"{manifest} has no {' or '.join(missing)} column; its header has {some(closest, 10)}")
+
+
+def _read_columns(manifest: Path) -> tuple[dict[str, list[str]], list[int]]:
+    """Our columns as text, and each entry's row number as a spreadsheet shows it."""
+    import pandas as pd  # slow to import, and only manifests need it
+
+    above, separator, names = _find_header(manifest)
+    ours = [name for name in names if name in (*_REQUIRED, "split")]
+    if twice := [name for name in ours if ours.count(name) > 1]:
+        raise UserError(f"{manifest} has two columns named {twice[0]}")
+    try:
+        with manifest.open(encoding="utf-8-sig") as file:
+            table = pd.read_csv(
+                file,
+                sep=separator,
+                skiprows=above,
+                header=None,  # with a header, pandas takes surplus cells for an index and shifts the rest
+                dtype=str,
+                na_filter=False,  # NA and 007 are labels like any other
+                skip_blank_lines=False,
+                skipinitialspace=True,
+            )
+    except pd.errors.ParserError as error:
+        cause = str(error).strip().removeprefix("Error tokenizing data. C error: ")
+        raise UserError(f"{manifest}: {cause}. Quote any cell that holds '{separator}'") from None
+
+    table = pd.DataFrame({name: table[names.index(name)].iloc[1:].str.strip() for name in ours})
+    table.index += above + 1
+    table = table[(table != "").any(axis=1)]
+    if table.empty:
+        raise UserError(f"{manifest} lists no images")
+    if "split" in ours and (table["split"] == "").all():
+        table = table.drop(columns="split")
+    for name, column in table.items():
+        if (blank := column == "").any():
+            raise UserError(f"{manifest}, row {blank.idxmax()}: the {name} is empty")
+    return {name: column.tolist() for name, column in table.items()}, table.index.tolist()
+
+
+def _locate(paths: list[str], rows: list[int], manifest: Path) -> list[str]:
+    """Each path as it is spelt on disk, relative to the manifest's folder where it lies inside."""
+    root = os.path.join(os.path.abspath(manifest.parent), "")
+    files = []
+    for row, path in zip(rows, paths, strict=True):
+        plain = os.path.expanduser(path.replace("\\", "/"))
+        if "/../" not in plain:  # which may follow a link, and then can't be simplified
+            plain = os.path.normpath(plain)
+        spellings = (plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
+        found = next((name for name in spellings if os.path.isfile(os.path.join(root, name))), None)
+        if found is None:
+            where = "" if os.path.isabs(plain) else f" Paths are relative to the manifest's folder, {root}"
+            raise UserError(f"{manifest}, row {row}: there is no file '{path}'.{where}")
+        files.append(found.removeprefix(root))
+    return files

@@ -1,0 +1,49 @@
+"""How pixels become a network's input. Stored with a run, so that deployment matches training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: int
+    channels: int = 3
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    per_image_standardise: bool = False
+    """Use each image's own mean and deviation, per channel, in place of `mean` and `std`."""
+    flip: bool = False
+    """Augment with horizontal flips. Off by default, as they harm characters."""
+    quarter_turns: bool = False
+    photometric: bool = True
+    """False where the channels aren't RGB: augmentation is then geometric only."""
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "std"):
+            values = tuple(getattr(self, name))  # JSON hands back lists
+            if len(values) != self.channels:
+                raise ValueError(f"{name} has {len(values)} values for {self.channels} channels")
+            object.__setattr__(self, name, values)
+
+
+def normalise(images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """[N, C, H, W], uint8 or float on a scale of 0 to 1, as normalised channels-last float32."""
+    pixels = to_float(images)
+    if preprocessing.per_image_standardise:
+        std, mean = torch.std_mean(pixels, dim=(2, 3), keepdim=True)
+        std = torch.where(std < 1e-6, 1.0, std)  # a blank channel holds only rounding error
+    else:
+        mean, std = per_channel(preprocessing.mean, pixels), per_channel(preprocessing.std, pixels)
+    return ((pixels - mean) / std).contiguous(memory_format=torch.channels_last)
+
+
+def to_float(images: Tensor) -> Tensor:
+    return images.float().div_(255) if images.dtype == torch.uint8 else images.float()
+
+
+def per_channel(values: Sequence[float], like: Tensor) -> Tensor:
+    """Constants shaped [C, 1, 1]. Filled on the device, as a CUDA graph can't capture a host copy."""
+    return torch.stack([like.new_full((1, 1), value) for value in values])

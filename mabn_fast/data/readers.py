@@ -1,0 +1,58 @@
+"""Where a dataset's pixels come from: picklable functions from a row to an image."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mabn_fast.data.images import read_image
+
+CACHE_BYTES = 2_000_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    images: Tensor
+    size: int
+
+    def __call__(self, row: int) -> Tensor:
+        return self.take(torch.tensor([row]))[0]
+
+    def take(self, rows: Tensor) -> Tensor:
+        images = self.images.index_select(0, rows)
+        if images.shape[-1] == self.size:
+            return images
+        return F.interpolate(images, self.size, mode="bilinear", antialias=True).contiguous()
+
+
+@dataclass(frozen=True, eq=False)
+class OnDisk:
+    root: Path
+    names: Sequence[str]
+    size: int
+
+    def __call__(self, row: int) -> Tensor:
+        return read_image(os.path.join(self.root, self.names[row]), self.size)
+
+
+def cached_if_small(files: OnDisk) -> InMemory | OnDisk:
+    """Decode everything now if it fits the cap, which also finds unreadable images before training."""
+    count, size = len(files.names), files.size
+    if count * 3 * size * size > CACHE_BYTES:
+        return files
+    images = torch.empty(count, 3, size, size, dtype=torch.uint8)
+    pixels = images.numpy()
+    chunk = 64  # images a task: enough to hide the pool's overhead, few enough to stop promptly
+
+    def decode(start: int) -> None:
+        for row in range(start, min(start + chunk, count)):
+            pixels[row] = files(row).numpy()
+
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:  # Pillow decodes without the GIL
+        list(pool.map(decode, range(0, count, chunk)))
+    return InMemory(images, size)

@@ -1,0 +1,60 @@
+"""Which rows make up a training step. Stateless: the caller seeds a generator for each step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mabn_fast.data.dataset import Dataset
+from mabn_fast.errors import UserError
+
+
+@dataclass(frozen=True)
+class Draw:
+    """`groups` groups of `size` images. Domains and images repeat only where there are too few."""
+
+    groups: int
+    size: int
+    by_domain: bool = True
+    """Each group is one domain, drawn uniformly; all of them in order where there are `groups` of them.
+    False draws images uniformly from the whole pool."""
+    split: str = "train"
+    domains: tuple[int, ...] | None = None
+    """Restricts the pool to these indices into `Dataset.domains`."""
+    support: int = 0
+    """A group's first `support` images never recur in its rest. One-image domains are left out."""
+
+
+class Sampler:
+    def __init__(self, dataset: Dataset, draw: Draw) -> None:
+        self.draw = draw
+        self.disjoint = 0 < draw.support < draw.size
+        by_domain = dataset.by_domain(draw.split)
+        if draw.domains is not None:
+            by_domain = {domain: by_domain[domain] for domain in draw.domains if domain in by_domain}
+        pools = [rows.numpy() for rows in by_domain.values()]
+        if pools and not draw.by_domain:
+            pools = [np.concatenate(pools)]
+        self.pools = [pool for pool in pools if len(pool) > self.disjoint]
+        if not self.pools:
+            need = "two images, one to adapt on and one to score" if self.disjoint else "an image"
+            raise UserError(f"No domain to draw from in the {draw.split} split of {dataset.name} has {need}")
+
+    def rows(self, rng: np.random.Generator) -> Tensor:
+        """[groups, size]"""
+        groups, size, count = self.draw.groups, self.draw.size, len(self.pools)
+        if not self.draw.by_domain and len(self.pools[0]) >= groups * size:
+            return torch.from_numpy(rng.choice(self.pools[0], (groups, size), replace=False))
+        chosen = np.arange(count) if groups == count else rng.choice(count, min(groups, count), replace=False)
+        return torch.from_numpy(
+            np.stack([self._group(self.pools[i], rng) for i in np.resize(chosen, groups)])
+        )
+
+    def _group(self, pool: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        size, support = self.draw.size, self.draw.support
+        rows = rng.choice(pool, min(size, len(pool)), replace=False)
+        if not self.disjoint:
+            return np.resize(rows, size)
+        cut = min(max(round(len(rows) * support / size), 1), len(rows) - 1)
+        return np.concatenate([np.resize(rows[:cut], support), np.resize(rows[cut:], size - support)])
