@@ -1,0 +1,104 @@
+"""Files that are whole or absent, and that run no code when read.
+
+A tensor file is a safetensors file whose header has one entry, "mabn_fast", holding the JSON object
+{"format": 1, "kind": ..., "metadata": {...}, "sha256": ...}.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from mabn_fast.errors import UserError
+
+FORMAT = 1
+HEADER_KEY = "mabn_fast"  # one key, as safetensors writes several in a random order
+
+
+def write_atomically(path: str | Path, data: bytes) -> None:
+    """Replace `path` with `data`, or leave it as it was."""
+    path = Path(path)
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device must be written to, not replaced
+            path.write_bytes(data)
+        else:
+            _replace(path.resolve(), data)
+    except OSError as error:
+        raise UserError(f"Can't write {path}: {error.strerror or error}.") from error
+
+
+def _replace(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A fixed name, so that the next write clears what a killed one left.
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def save_tensors(
+    path: str | Path, tensors: Mapping[str, Tensor], kind: str, metadata: Mapping[str, Any]
+) -> None:
+    """Write tensors of any device and layout, with JSON-able metadata."""
+    # safetensors refuses tensors that share memory or aren't contiguous.
+    copies = {
+        name: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        for name, tensor in tensors.items()
+    }
+    metadata = dict(metadata)
+    header = {"format": FORMAT, "kind": kind, "metadata": metadata, "sha256": _checksum(copies, metadata)}
+    write_atomically(path, safetensors.torch.save(copies, {HEADER_KEY: json.dumps(header)}))
+
+
+def load_tensors(path: str | Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Read what `save_tensors` wrote: contiguous CPU tensors, and the metadata."""
+    try:
+        Path(path).open("rb").close()  # Python's errors name the cause; safetensors' don't
+        with safetensors.safe_open(path, "pt") as file:
+            header = _header(path, file.metadata() or {}, kind)
+            # Cloned, or they would be views of the mapped file.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if header["sha256"] != _checksum(tensors, header["metadata"]):
+            raise UserError(f"{path} is damaged: its checksum doesn't match its contents.")
+    except OSError as error:
+        raise UserError(f"Can't read the {kind} file {path}: {error.strerror or error}.") from error
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged, or is not a {kind} file ({error}).") from error
+    return tensors, header["metadata"]
+
+
+def _header(path: str | Path, entries: dict[str, str], kind: str) -> dict[str, Any]:
+    if HEADER_KEY not in entries:
+        raise UserError(f"{path} is not a {kind} file: mabn_fast didn't write it.")
+    header = json.loads(entries[HEADER_KEY])
+    if header["format"] != FORMAT:
+        raise UserError(
+            f"{path} has format {header['format']}, and this version reads format {FORMAT}. "
+            "Upgrade mabn_fast to read a newer format."
+        )
+    if header["kind"] != kind:
+        raise UserError(f"{path} is a {header['kind']} file, not a {kind} file.")
+    return header
+
+
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(metadata).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
