@@ -1,0 +1,86 @@
+// What each kernel is asked to do, in plain types shared by host and device.
+//
+// Activations are [images, channels, positions] and dense, all in one layout and one dtype. They
+// are read as lines: one channel of one image, or with channels last, one position of one image.
+// Tables and sums are fp32, or fp64 beside fp64 activations. A null pointer marks an input that is
+// absent (zero, or for a mask, all ones) or an output that is not wanted.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define MABN_INLINE __host__ __device__ __forceinline__
+#else
+#define MABN_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace mabn {
+
+enum class Dtype { Float32, Float64, BFloat16, Float16 };
+
+struct Problem {
+  Dtype dtype;
+  int64_t images, channels, positions, domains;
+  bool channels_last;
+  const int64_t* domain;  // [images]; null puts every image in domain 0
+
+  MABN_INLINE int64_t lines_per_image() const { return channels_last ? positions : channels; }
+  MABN_INLINE int64_t line_length() const { return channels_last ? channels : positions; }
+  // A ReLU mask holds element i of a line in bit i % 8 of byte i / 8. Lines start on a byte, so
+  // that no two threads share one. Padding bits are unspecified.
+  MABN_INLINE int64_t mask_bytes_per_line() const { return (line_length() + 7) / 8; }
+};
+
+// [domains, channels]. A stride of 0 shares one row among all domains.
+struct Table {
+  const void* data;
+  int64_t stride;
+
+  template <class A>
+  MABN_INLINE A at(int64_t domain, int64_t channel) const {
+    return data ? static_cast<const A*>(data)[domain * stride + channel] : A(0);
+  }
+};
+
+struct Normaliser {
+  Table mean, var, weight;
+  double eps;
+};
+
+struct Forward {
+  Problem problem;
+  Normaliser norm;
+  Table bias;
+  const void *x, *residual;
+  bool relu;
+  void* y;
+  uint8_t* mask;
+};
+
+struct Backward {
+  Problem problem;
+  Normaliser norm;
+  Table p, q;
+  const void *dy, *x;
+  const uint8_t* mask;
+  void *dx, *dresidual;
+  void *dweight, *dbias;  // dense [domains, channels]; both or neither
+};
+
+struct DoubleBackward {
+  Problem problem;
+  Normaliser norm;
+  Table p, q;
+  const void *dy, *x, *u, *v;
+  const uint8_t* mask;
+  void *d_dy, *d_x;
+  void* d_weight;  // dense [domains, channels]
+};
+
+struct Statistics {
+  Problem problem;
+  const void* x;
+  void *mean, *var;  // dense [domains, channels]; 0 for a domain with no image
+};
+
+}  // namespace mabn

@@ -1,0 +1,140 @@
+// Turns the operators' tensors into the plain structs of problem.h, for every binding file.
+//
+// The schemas are in mabn_fast/kernels/compiled.py, which also arranges layouts and allocates the
+// outputs. The checks here keep a mistake there from becoming a stray access.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+
+#include "problem.h"
+
+namespace mabn {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+class Unpacker {
+ public:
+  Unpacker(const Tensor& like, const MaybeTensor& domain, int64_t domains, bool channels_last)
+      : type_(like.scalar_type()), numel_(like.numel()), device_(like.get_device_index()) {
+    STD_TORCH_CHECK(like.dim() >= 2 && domains >= 1, "expected [N, C, ...] and at least one domain");
+    int64_t positions = 1;
+    for (int64_t axis = 2; axis < like.dim(); ++axis) positions *= like.size(axis);
+    problem = {dtype(), like.size(0), like.size(1), positions, domains, channels_last, nullptr};
+    problem.domain = static_cast<const int64_t*>(dense(domain, ScalarType::Long, problem.images));
+  }
+
+  void* activation(const MaybeTensor& t) const {
+    if (!t) return nullptr;
+    STD_TORCH_CHECK(t->dim() >= 2, "expected [N, C, ...]");
+    int64_t expected = 1;  // walk the axes from the innermost outwards
+    for (int64_t step = 0, last = t->dim() - 1; step <= last && numel_ > 0; ++step) {
+      const int64_t axis = !problem.channels_last || step == last ? last - step : step == 0 ? 1 : last + 1 - step;
+      STD_TORCH_CHECK(t->size(axis) == 1 || t->stride(axis) == expected, "activation is not dense");
+      expected *= t->size(axis);
+    }
+    return pointer(*t, type_, numel_);
+  }
+
+  uint8_t* mask(const MaybeTensor& t) const {
+    const int64_t bytes = problem.images * problem.lines_per_image() * problem.mask_bytes_per_line();
+    return static_cast<uint8_t*>(dense(t, ScalarType::Byte, bytes));
+  }
+
+  Table table(const MaybeTensor& t) const {
+    if (!t) return {nullptr, 0};
+    const bool shared = t->dim() == 1;
+    STD_TORCH_CHECK(t->size(t->dim() - 1) == problem.channels, "table has the wrong number of channels");
+    STD_TORCH_CHECK(problem.channels <= 1 || t->stride(t->dim() - 1) == 1, "table rows are not dense");
+    return {pointer(*t, table_type(), (shared ? 1 : problem.domains) * problem.channels),
+            shared ? 0 : t->stride(0)};
+  }
+
+  void* sums(const MaybeTensor& t) const { return dense(t, table_type(), problem.domains * problem.channels); }
+
+  Problem problem;
+
+ private:
+  Dtype dtype() const {
+    if (type_ == ScalarType::Double) return Dtype::Float64;
+    if (type_ == ScalarType::BFloat16) return Dtype::BFloat16;
+    if (type_ == ScalarType::Half) return Dtype::Float16;
+    STD_TORCH_CHECK(type_ == ScalarType::Float, "expected fp32, fp64, bf16 or fp16");
+    return Dtype::Float32;
+  }
+
+  ScalarType table_type() const { return type_ == ScalarType::Double ? type_ : ScalarType::Float; }
+
+  void* pointer(const Tensor& t, ScalarType type, int64_t numel) const {
+    STD_TORCH_CHECK(t.scalar_type() == type && t.numel() == numel, "tensor has the wrong dtype or size");
+    STD_TORCH_CHECK(t.get_device_index() == device_, "tensors are on different devices");
+    return t.data_ptr();
+  }
+
+  void* dense(const MaybeTensor& t, ScalarType type, int64_t numel) const {
+    STD_TORCH_CHECK(!t || t->is_contiguous(), "tensor is not contiguous");
+    return t ? pointer(*t, type, numel) : nullptr;
+  }
+
+  ScalarType type_;
+  int64_t numel_;
+  int32_t device_;
+};
+
+// The four operators. Device::run(job, like) launches a job on the device of the tensor `like`.
+template <class Device>
+struct Operators {
+  static void forward(Tensor x, MaybeTensor residual, Tensor mean, Tensor var, Tensor weight, Tensor bias,
+                      MaybeTensor domain, int64_t domains, bool channels_last, double eps, bool relu, Tensor y,
+                      MaybeTensor mask) {
+    const Unpacker in(x, domain, domains, channels_last);
+    Device::run(Forward{in.problem, {in.table(mean), in.table(var), in.table(weight), eps}, in.table(bias),
+                        in.activation(x), in.activation(residual), relu, in.activation(y), in.mask(mask)},
+                x);
+  }
+
+  static void backward(Tensor dy, MaybeTensor x, MaybeTensor mask, MaybeTensor p, MaybeTensor q, Tensor mean,
+                       Tensor var, Tensor weight, MaybeTensor domain, int64_t domains, bool channels_last,
+                       double eps, MaybeTensor dx, MaybeTensor dresidual, MaybeTensor dweight,
+                       MaybeTensor dbias) {
+    STD_TORCH_CHECK(dweight.has_value() == dbias.has_value(), "dweight and dbias come together");
+    const Unpacker in(dy, domain, domains, channels_last);
+    Device::run(Backward{in.problem, {in.table(mean), in.table(var), in.table(weight), eps}, in.table(p),
+                         in.table(q), in.activation(dy), in.activation(x), in.mask(mask), in.activation(dx),
+                         in.activation(dresidual), in.sums(dweight), in.sums(dbias)},
+                dy);
+  }
+
+  static void double_backward(Tensor dy, MaybeTensor x, MaybeTensor mask, MaybeTensor u, MaybeTensor v,
+                              MaybeTensor p, MaybeTensor q, Tensor mean, Tensor var, Tensor weight,
+                              MaybeTensor domain, int64_t domains, bool channels_last, double eps,
+                              MaybeTensor d_dy, MaybeTensor d_x, MaybeTensor d_weight) {
+    const Unpacker in(dy, domain, domains, channels_last);
+    Device::run(DoubleBackward{in.problem, {in.table(mean), in.table(var), in.table(weight), eps}, in.table(p),
+                               in.table(q), in.activation(dy), in.activation(x), in.activation(u),
+                               in.activation(v), in.mask(mask), in.activation(d_dy), in.activation(d_x),
+                               in.sums(d_weight)},
+                dy);
+  }
+
+  static void statistics(Tensor x, MaybeTensor domain, int64_t domains, bool channels_last, Tensor mean,
+                         Tensor var) {
+    const Unpacker in(x, domain, domains, channels_last);
+    Device::run(Statistics{in.problem, in.activation(x), in.sums(mean), in.sums(var)}, x);
+  }
+};
+
+}  // namespace mabn
+
+// The extra level of macro expands `space` before torch turns it into a string.
+#define MABN_REGISTER_OPERATORS(space, key, Device)                                  \
+  STABLE_TORCH_LIBRARY_IMPL(space, key, m) {                                         \
+    m.impl("forward", TORCH_BOX(&mabn::Operators<Device>::forward));                 \
+    m.impl("backward", TORCH_BOX(&mabn::Operators<Device>::backward));               \
+    m.impl("double_backward", TORCH_BOX(&mabn::Operators<Device>::double_backward)); \
+    m.impl("statistics", TORCH_BOX(&mabn::Operators<Device>::statistics));           \
+  }

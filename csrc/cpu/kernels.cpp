@@ -1,0 +1,152 @@
+// With s = 1 / sqrt(var + eps), h = (x - mean) * s, m the ReLU mask and g = m * dy.
+// Each kernel is one sweep (see sweep.h); a pass is one read or write of a whole activation.
+#include "kernels.h"
+
+#include <cmath>
+
+#include "../common/formulas.h"
+#include "sweep.h"
+
+#define BODY(site) (const auto site) __attribute__((always_inline))
+
+namespace mabn::cpu {
+namespace {
+
+// The tables as dense [domains, channels] arrays, with s folded in.
+template <class A>
+struct Coefficients {
+  std::unique_ptr<A[]> storage;
+  A *mean, *s, *scale, *slope, *shift;
+
+  Coefficients(const Problem& problem, const Normaliser& norm, const Table& p, const Table& q) {
+    const int64_t channels = problem.channels, size = problem.domains * channels;
+    storage.reset(new A[5 * size]);
+    mean = storage.get(), s = mean + size, scale = s + size, slope = scale + size, shift = slope + size;
+    const auto spread = [&](const Table table, A* to) {
+      for (int64_t d = 0; d < problem.domains; ++d)
+        for (int64_t c = 0; c < channels; ++c) to[d * channels + c] = table.at<A>(d, c);
+    };
+    spread(norm.mean, mean), spread(norm.var, s), spread(norm.weight, scale), spread(p, slope), spread(q, shift);
+    const A eps = norm.eps;
+    for (int64_t i = 0; i < size; ++i) {
+      s[i] = 1 / std::sqrt(s[i] + eps);
+      scale[i] *= s[i];
+      if (p.data) slope[i] *= s[i];
+    }
+  }
+};
+
+// Calls visit(entry, first sum, second sum) for each entry of [domains, channels].
+template <class Visit>
+void for_each_total(const Problem& problem, const std::vector<double>& totals, const Visit& visit) {
+  const int64_t channels = problem.channels;
+  for (int64_t d = 0; d < problem.domains && !totals.empty(); ++d)
+    for (int64_t c = 0; c < channels; ++c)
+      visit(d * channels + c, totals[2 * d * channels + c], totals[(2 * d + 1) * channels + c]);
+}
+
+// y = relu(weight * h + bias + residual). Two passes, or three with a residual.
+template <class T, class A = Wide<T>>
+void compute(const Forward& job) {
+  const Coefficients<A> k(job.problem, job.norm, {}, job.bias);
+  const A *mean = k.mean, *scale = k.scale, *bias = k.shift;
+  sweep<T, A>(job.problem, false, on_cache_lines(job.y), [=] BODY(at) {
+    auto z = normalised(at.read(job.x) - at.coefficient(mean), at.coefficient(scale), at.coefficient(bias));
+    using V = decltype(z);
+    if (job.residual) z += at.read(job.residual);
+    if (job.relu) {
+      const auto clipped = is_clipped(z);
+      if (job.mask) at.write_mask(job.mask, ~clipped);
+      z = clipped ? V{} : z;
+    }
+    at.write(job.y, z);
+    return Terms<V>{};
+  });
+}
+
+// dx = weight * s * g + p * h + q;  dresidual = g;  dweight = sum(g * h);  dbias = sum(g).
+// Two passes for the sums alone, four for everything.
+template <class T, class A = Wide<T>>
+void compute(const Backward& job) {
+  const Coefficients<A> k(job.problem, job.norm, job.p, job.q);
+  const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift;
+  const bool shifted = job.p.data || job.q.data;
+  const auto totals = sweep<T, A>(job.problem, job.dweight, on_cache_lines(job.dx, job.dresidual), [=] BODY(at) {
+    const auto g = at.masked(job.mask, at.read(job.dy));
+    const auto centred = at.read(job.x) - at.coefficient(mean);
+    if (job.dx)
+      at.write(job.dx, shifted ? pulled_back(g, at.coefficient(scale), centred, at.coefficient(slope), at.coefficient(q))
+                               : g * at.coefficient(scale));
+    if (job.dresidual) at.write(job.dresidual, g);
+    return Terms<std::decay_t<decltype(g)>>{g * centred, g};
+  });
+  for_each_total(job.problem, totals, [&](int64_t i, double weighted, double plain) {
+    static_cast<A*>(job.dweight)[i] = weighted * k.s[i];
+    static_cast<A*>(job.dbias)[i] = plain;
+  });
+}
+
+// d_dy = m * (weight * s * u + v + p * h + q);  d_x = p * s * g;  d_weight = s * sum(g * u).
+// Up to six passes.
+template <class T, class A = Wide<T>>
+void compute(const DoubleBackward& job) {
+  const Coefficients<A> k(job.problem, job.norm, job.p, job.q);
+  const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift;
+  const auto totals = sweep<T, A>(job.problem, job.d_weight, on_cache_lines(job.d_dy, job.d_x), [=] BODY(at) {
+    const auto g = at.masked(job.mask, at.read(job.dy)), u = at.read(job.u);
+    if (job.d_dy) {
+      const auto centred = at.read(job.x) - at.coefficient(mean);
+      const auto pulled = pulled_back(u, at.coefficient(scale), centred, at.coefficient(slope), at.coefficient(q));
+      at.write(job.d_dy, at.masked(job.mask, pulled + at.read(job.v)));
+    }
+    if (job.d_x) at.write(job.d_x, g * at.coefficient(slope));
+    return Terms<std::decay_t<decltype(g)>>{g * u, {}};
+  });
+  for_each_total(job.problem, totals,
+                 [&](int64_t i, double weighted, double) { static_cast<A*>(job.d_weight)[i] = weighted * k.s[i]; });
+}
+
+// Mean and biased variance in one pass. The sums are in fp64 and about a pivot, the first value of
+// the domain and channel, so that a large mean cannot cancel the variance.
+template <class T, class A = Wide<T>>
+void compute(const Statistics& job) {
+  const Problem& problem = job.problem;
+  const int64_t channels = problem.channels, channel_stride = problem.channels_last ? 1 : problem.positions;
+  std::vector<int64_t> counts(problem.domains);
+  std::vector<double> pivots(problem.domains * channels);
+  for (int64_t image = 0; image < problem.images && problem.positions > 0; ++image) {
+    const int64_t domain = problem.domain ? problem.domain[image] : 0;
+    const T* first = static_cast<const T*>(job.x) + image * channels * problem.positions;
+    if (counts[domain] == 0)
+      for (int64_t c = 0; c < channels; ++c) pivots[domain * channels + c] = load<1>(first + c * channel_stride)[0];
+    counts[domain] += problem.positions;
+  }
+  const auto totals = sweep<T, double>(problem, true, false, [x = job.x, pivot = pivots.data()] BODY(at) {
+    const auto offset = at.read(x) - at.coefficient(pivot);
+    return Terms<std::decay_t<decltype(offset)>>{offset, offset * offset};
+  });
+  for_each_total(problem, totals, [&](int64_t i, double sum, double squares) {
+    const double count = std::max<int64_t>(counts[i / channels], 1), offset = sum / count;
+    static_cast<A*>(job.mean)[i] = pivots[i] + offset;
+    static_cast<A*>(job.var)[i] = std::max(squares / count - offset * offset, 0.0);
+  });
+}
+
+template <class Job>
+void dispatch(const Job& job) {
+  switch (job.problem.dtype) {
+    case Dtype::Float32: return compute<float>(job);
+    case Dtype::Float64: return compute<double>(job);
+    case Dtype::BFloat16: return compute<BFloat16>(job);
+    case Dtype::Float16: return compute<Float16>(job);
+  }
+}
+
+}  // namespace
+
+void run(const Forward& job) { dispatch(job); }
+void run(const Backward& job) { dispatch(job); }
+void run(const DoubleBackward& job) { dispatch(job); }
+void run(const Statistics& job) { dispatch(job); }
+
+}  // namespace mabn::cpu

@@ -1,0 +1,186 @@
+// Vectors at the width of the instruction set being compiled, and their loads, stores and masks.
+//
+// Everything has a portable form in GCC vector extensions, which also serves the one-lane tails.
+// Intrinsics stand in only where the compiler's own choice is several times slower.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "../common/problem.h"
+
+namespace mabn::cpu {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+constexpr int kCacheLine = 64;
+
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+
+template <class T>
+using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class A, int N>
+struct VectorOf { typedef A type __attribute__((vector_size(sizeof(A) * N))); };
+template <class A, int N>
+using Vector = typename VectorOf<A, N>::type;
+
+template <class V>
+MABN_INLINE V load_raw(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <int N, class V>
+MABN_INLINE auto add_lanes(V v) {
+  if constexpr (N == 1) {
+    return v[0];
+  } else if constexpr (N == 2) {
+    return v[0] + v[1];
+  } else {
+    Vector<std::decay_t<decltype(v[0])>, N / 2> halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return add_lanes<N / 2>(halves[0] + halves[1]);
+  }
+}
+
+// ---- 16-bit floats to fp32 and back, rounding to nearest even
+
+template <int N>
+MABN_INLINE Vector<uint32_t, N> zero_extend(Vector<uint16_t, N> bits) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) return (Vector<uint32_t, N>)_mm512_cvtepu16_epi32((__m256i)bits);
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) return (Vector<uint32_t, N>)_mm256_cvtepu16_epi32((__m128i)bits);
+#endif
+  return __builtin_convertvector(bits, Vector<uint32_t, N>);
+}
+
+template <int N>
+MABN_INLINE Vector<uint16_t, N> low_halves(Vector<uint32_t, N> bits) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) return (Vector<uint16_t, N>)_mm512_cvtepi32_epi16((__m512i)bits);
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8)
+    return (Vector<uint16_t, N>)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)bits),
+                                                 _mm256_extracti128_si256((__m256i)bits, 1));
+#endif
+  return __builtin_convertvector(bits, Vector<uint16_t, N>);
+}
+
+template <int N>
+MABN_INLINE Vector<float, N> from_half(Vector<uint16_t, N> half) {
+  using F = Vector<float, N>;
+  using U = Vector<uint32_t, N>;
+#ifdef __AVX512F__
+  if constexpr (N == 16) return (F)_mm512_cvtph_ps((__m256i)half);
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) return (F)_mm256_cvtph_ps((__m128i)half);
+#endif
+  const U bits = zero_extend<N>(half), magnitude = (bits & 0x7fff) << 13;
+  const U finite = (U)((F)magnitude * 0x1p112f);  // rebiases the exponent, subnormals included
+  return (F)((magnitude >= 0x7c00u << 13 ? magnitude | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+}
+
+template <int N>
+MABN_INLINE Vector<uint16_t, N> to_half(Vector<float, N> value) {
+  using F = Vector<float, N>;
+  using U = Vector<uint32_t, N>;
+#ifdef __AVX512F__
+  if constexpr (N == 16) return (Vector<uint16_t, N>)_mm512_cvtps_ph((__m512)value, _MM_FROUND_TO_NEAREST_INT);
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) return (Vector<uint16_t, N>)_mm256_cvtps_ph((__m256)value, _MM_FROUND_TO_NEAREST_INT);
+#endif
+  const U magnitude = (U)value & 0x7fffffff;
+  const U normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const U subnormal = (U)((F)magnitude + 0.5f) - 0x3f000000;  // an ulp of 0.5 is the smallest fp16
+  const U beyond = magnitude > 0x7f800000 ? U{} + 0x7e00 : U{} + 0x7c00;
+  const U half = magnitude >= 143u << 23 ? beyond : magnitude < 113u << 23 ? subnormal : normal;
+  return low_halves<N>(half | ((U)value >> 16 & 0x8000));
+}
+
+template <int N>
+MABN_INLINE Vector<uint16_t, N> to_bfloat(Vector<float, N> value) {
+  using U = Vector<uint32_t, N>;
+  const U bits = (U)value, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return low_halves<N>(value == value ? rounded : U{} + 0x7fc0);
+}
+
+template <int N, class T>
+MABN_INLINE Vector<Wide<T>, N> load(const T* from) {
+  if constexpr (std::is_same_v<T, BFloat16>)
+    return (Vector<float, N>)(zero_extend<N>(load_raw<Vector<uint16_t, N>>(from)) << 16);
+  else if constexpr (std::is_same_v<T, Float16>)
+    return from_half<N>(load_raw<Vector<uint16_t, N>>(from));
+  else
+    return load_raw<Vector<T, N>>(from);
+}
+
+template <int N, class T>
+MABN_INLINE auto narrow(Vector<Wide<T>, N> value) {
+  if constexpr (std::is_same_v<T, BFloat16>) return to_bfloat<N>(value);
+  else if constexpr (std::is_same_v<T, Float16>) return to_half<N>(value);
+  else return value;
+}
+
+// A streaming store skips the cache, and with it the read that precedes an ordinary store.
+// It needs an aligned address, and finish_streaming() before another thread looks.
+template <class V>
+MABN_INLINE void store_raw(void* to, V v, bool stream) {
+#ifdef __AVX512F__
+  if constexpr (sizeof v == 64) if (stream) return _mm512_stream_si512(static_cast<__m512i*>(to), (__m512i)v);
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof v == 32) if (stream) return _mm256_stream_si256(static_cast<__m256i*>(to), (__m256i)v);
+  if constexpr (sizeof v == 16) if (stream) return _mm_stream_si128(static_cast<__m128i*>(to), (__m128i)v);
+#endif
+  std::memcpy(to, &v, sizeof v);
+}
+
+MABN_INLINE void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
+// ---- one bit a lane
+
+// `flags` is the result of a vector comparison.
+template <int N, class Flags>
+MABN_INLINE uint32_t to_bits(Flags flags) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) return _mm512_movepi32_mask((__m512i)flags);
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8 && sizeof flags == 32) return _mm256_movemask_ps((__m256)flags);
+#endif
+  uint32_t bits = 0;
+  for (int lane = 0; lane < N; ++lane) bits |= flags[lane] & 1u << lane;
+  return bits;
+}
+
+template <int N, class V>
+MABN_INLINE V keep_where(uint32_t bits, V value) {
+  decltype(value == value) lane_bit;
+  for (int lane = 0; lane < N; ++lane) lane_bit[lane] = 1 << lane;
+  return (lane_bit & static_cast<int32_t>(bits)) == lane_bit ? value : V{};
+}
+
+}  // namespace mabn::cpu

@@ -1,0 +1,157 @@
+// The one loop over activations that every CPU kernel shares.
+//
+// Lines are cut into tiles that lie in one domain. Threads take whole tiles and keep partial sums
+// for each, which are then added by domain in tile order, in fp64. The cuts depend on the problem
+// alone, so results are the same for any number of threads.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace mabn::cpu {
+
+constexpr int64_t kTiles = 64;             // enough to balance the threads, with few partial sums
+constexpr int64_t kLongestSum = 512;       // terms that one fp32 lane adds before its sum is set aside
+constexpr int64_t kGrain = 1 << 15;        // elements below which a second thread doesn't pay
+constexpr int64_t kStreamBytes = 8 << 20;  // outputs this large would leave the cache before their next use
+
+struct Tile {
+  int64_t begin, end, domain;  // a range of lines
+};
+
+inline std::vector<Tile> cut_tiles(const Problem& problem) {
+  const int64_t per_image = problem.lines_per_image(), lines = problem.images * per_image;
+  const int64_t longest = kLongestSum * (problem.channels_last ? 1 : per_image);
+  const int64_t shortest = problem.channels_last ? 16 : 1;  // rows must outweigh their two rows of sums
+  const int64_t length = std::min(std::max(lines / kTiles, shortest), longest);
+  std::vector<Tile> tiles;
+  if (problem.channels * problem.positions == 0) return tiles;
+  for (int64_t first = 0, next = 0; first < problem.images; first = next) {
+    const auto domain_of = [&](int64_t image) { return problem.domain ? problem.domain[image] : 0; };
+    while (next < problem.images && domain_of(next) == domain_of(first)) ++next;
+    for (int64_t line = first * per_image; line < next * per_image; line += length)
+      tiles.push_back({line, std::min(line + length, next * per_image), domain_of(first)});
+  }
+  return tiles;
+}
+
+// N neighbouring elements of a line, computed in type A: what a kernel's body sees.
+template <class T, class A, int N, bool ChannelsLast>
+struct Site {
+  using V = Vector<A, N>;
+  int64_t line_start, mask_start, column, entry;
+  bool stream;
+
+  MABN_INLINE V read(const void* from) const {
+    return from ? __builtin_convertvector(load<N>(static_cast<const T*>(from) + line_start + column), V) : V{};
+  }
+
+  MABN_INLINE void write(void* to, V value) const {
+    store_raw(static_cast<T*>(to) + line_start + column, narrow<N, T>(value), stream);
+  }
+
+  // From a dense [domains, channels] array.
+  MABN_INLINE V coefficient(const A* table) const {
+    if constexpr (ChannelsLast) return load_raw<V>(table + entry + column);
+    else return table[entry] - V{};
+  }
+
+  MABN_INLINE V masked(const uint8_t* mask, V value) const {
+    if (!mask) return value;
+    const uint8_t* byte = mask + mask_start + (column >> 3);
+    if constexpr (N == 16) return keep_where<N>(byte[0] | byte[1] << 8, value);
+    else if constexpr (N == 8) return keep_where<N>(*byte, value);
+    else return keep_where<N>(*byte >> (column & 7), value);
+  }
+
+  template <class Flags>
+  MABN_INLINE void write_mask(uint8_t* mask, Flags keep) const {
+    uint8_t* byte = mask + mask_start + (column >> 3);
+    const uint32_t bits = to_bits<N>(keep);
+    if constexpr (N == 16) byte[1] = bits >> 8;
+    *byte = N >= 8 || (column & 7) == 0 ? bits : *byte | bits << (column & 7);
+  }
+};
+
+// What a body adds to its channel's two sums.
+template <class V>
+struct Terms {
+  V first, second;
+};
+
+// `sums` is the tile's [2, channels], or null. `body` comes by value, so that the compiler knows
+// that no store changes what it captured.
+template <class T, class A, bool ChannelsLast, class Body>
+void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, const Body body) {
+  constexpr int kLanes = kVectorBytes / sizeof(A);
+  const int64_t length = problem.line_length(), channels = problem.channels;
+  int64_t channel = ChannelsLast ? 0 : tile.begin % channels;
+
+  for (int64_t line = tile.begin; line < tile.end; ++line) {
+    const auto span = [&](auto lanes, int64_t begin, int64_t end) __attribute__((always_inline)) {
+      constexpr int N = lanes;
+      using V = Vector<A, N>;
+      Terms<V> total{};
+      for (int64_t column = begin; column < end; column += N) {
+        const Terms<V> terms = body(Site<T, A, N, ChannelsLast>{
+            line * length, line * problem.mask_bytes_per_line(), column, tile.domain * channels + channel, stream});
+        if constexpr (!ChannelsLast) {
+          total = {total.first + terms.first, total.second + terms.second};
+        } else if (sums) {
+          store_raw(sums + column, load_raw<V>(sums + column) + terms.first, false);
+          store_raw(sums + channels + column, load_raw<V>(sums + channels + column) + terms.second, false);
+        }
+      }
+      if (!ChannelsLast && sums && begin < end) {
+        sums[channel] += add_lanes<N>(total.first);
+        sums[channels + channel] += add_lanes<N>(total.second);
+      }
+    };
+    const int64_t whole = length - length % kLanes, piece = kLongestSum * kLanes;
+    for (int64_t begin = 0; begin < whole; begin += piece)
+      span(std::integral_constant<int, kLanes>{}, begin, std::min(begin + piece, whole));
+    span(std::integral_constant<int, 1>{}, whole, length);
+    if (!ChannelsLast && ++channel == channels) channel = 0;
+  }
+  finish_streaming();
+}
+
+// Runs `body` on every Site. Returns the sums of its Terms as [domains, 2, channels], if wanted.
+// Outputs must start on a cache line, as torch's fresh tensors do, or `aligned` be false.
+template <class T, class A, class Body>
+std::vector<double> sweep(const Problem& problem, bool want_sums, bool aligned, const Body& body) {
+  const std::vector<Tile> tiles = cut_tiles(problem);
+  const int64_t count = tiles.size(), width = 2 * problem.channels;
+  const int64_t elements = problem.images * problem.channels * problem.positions;
+  const bool stream = aligned && elements * int64_t{sizeof(T)} >= kStreamBytes &&
+                      problem.line_length() * sizeof(T) % kCacheLine == 0;
+  const std::unique_ptr<A[]> partial(want_sums ? new A[count * width] : nullptr);
+
+  parallel_for(count, count * kGrain / (elements + 1) + 1, [&](int64_t begin, int64_t end) {
+    for (int64_t t = begin; t < end; ++t) {
+      A* sums = want_sums ? &partial[t * width] : nullptr;
+      if (sums) std::fill_n(sums, width, A(0));
+      if (problem.channels_last) sweep_tile<T, A, true>(problem, tiles[t], stream, sums, body);
+      else sweep_tile<T, A, false>(problem, tiles[t], stream, sums, body);
+    }
+  });
+  if (!want_sums) return {};
+
+  std::vector<double> totals(problem.domains * width);
+  parallel_for(width, kGrain / (count + 1) + 1, [&](int64_t begin, int64_t end) {
+    for (int64_t t = 0; t < count; ++t)
+      for (int64_t i = begin; i < end; ++i) totals[tiles[t].domain * width + i] += partial[t * width + i];
+  });
+  return totals;
+}
+
+template <class... Pointers>
+bool on_cache_lines(Pointers... pointers) {
+  return ((reinterpret_cast<uintptr_t>(pointers) % kCacheLine == 0) && ...);
+}
+
+}  // namespace mabn::cpu

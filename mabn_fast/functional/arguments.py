@@ -1,0 +1,65 @@
+"""Checks the public functions' arguments, and brings them into the form that the kernels take."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mabn_fast.kernels.interface import MaybeTensor, table_dtype
+
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def check_call(x: Tensor, activation: str | None, eps: float) -> None:
+    if x.dim() < 2:
+        raise ValueError(f"x must be [N, C, ...], not {list(x.shape)}")
+    if x.dtype not in _DTYPES:
+        raise TypeError(f"x must be float32, float64, bfloat16 or float16, not {x.dtype}")
+    if activation not in (None, "relu"):
+        raise ValueError(f'activation must be None or "relu", not {activation!r}')
+    if eps < 0:
+        raise ValueError(f"eps must not be negative, but is {eps}")
+
+
+def as_table(name: str, table: Tensor, x: Tensor, num_domains: int) -> Tensor:
+    channels = x.shape[1]
+    if table.shape != (channels,) and table.shape != (num_domains, channels):
+        raise ValueError(
+            f"{name} must be [{channels}] or [{num_domains}, {channels}], not {list(table.shape)}"
+        )
+    if table.device != x.device:
+        raise ValueError(f"{name} is on {table.device}, but x is on {x.device}")
+    dtype = table_dtype(x.dtype)
+    return table if table.dtype == dtype else table.to(dtype)
+
+
+def as_domain(domain: MaybeTensor, x: Tensor, num_domains: int) -> MaybeTensor:
+    """The kernels check the indices' range: reading them here would stall a GPU."""
+    if num_domains < 1:
+        raise ValueError(f"there must be at least one domain, not {num_domains}")
+    if domain is None:
+        if num_domains > 1:
+            raise ValueError(f"with {num_domains} domains, `domain` must give each image's")
+        return None
+    if domain.is_floating_point() or domain.is_complex() or domain.dtype == torch.bool:
+        raise TypeError(f"domain must hold integers, not {domain.dtype}")
+    if domain.shape != x.shape[:1]:
+        raise ValueError(f"domain must be [{x.shape[0]}], one index an image, not {list(domain.shape)}")
+    return domain.to(x.device, torch.int64).contiguous()
+
+
+def can_fuse(residual: MaybeTensor, x: Tensor) -> bool:
+    """A residual that broadcasts or promotes is added by torch, which gives torch's result."""
+    return residual is None or (
+        residual.shape == x.shape and residual.dtype == x.dtype and residual.device == x.device
+    )
+
+
+def add_and_activate(y: Tensor, residual: MaybeTensor, activation: str | None) -> Tensor:
+    y = y if residual is None else y + residual
+    return y.relu() if activation else y
+
+
+def prefers_channels_last(x: Tensor) -> bool:
+    """Whether lines should run along the channels: the layout that x has, or is nearest to."""
+    return bool(math.prod(x.shape[2:]) == 1 or (x.stride(1) == 1 and x.shape[1] > 1))

@@ -1,0 +1,109 @@
+"""Batch norm with each domain's own batch statistics."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mabn_fast.functional import arguments
+from mabn_fast.functional.plan import Plan
+from mabn_fast.kernels.interface import MaybeTensor, Normaliser
+from mabn_fast.kernels.reference import REFERENCE, counts
+
+
+def domain_batch_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    domain: MaybeTensor,
+    num_domains: int,
+    residual: MaybeTensor = None,
+    activation: str | None = None,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`frozen_batch_norm` with the statistics of each domain's own images.
+
+    Returns y, and the mean and biased variance as [D, C], in fp32 or for fp64 input in fp64. Both are
+    0 for a domain with no image. `domain` may be None if there is one domain. All three results are
+    differentiable to any order in reverse mode; the first order is fused.
+    """
+    run = torch.ops.mabn_fast.domain_batch_norm if torch.compiler.is_compiling() else _run
+    return run(x, weight, bias, domain, num_domains, residual, activation, eps)
+
+
+def _run(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    domain: MaybeTensor,
+    num_domains: int,
+    residual: MaybeTensor,
+    activation: str | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    arguments.check_call(x, activation, eps)
+    if not arguments.can_fuse(residual, x):
+        y, mean, var = _run(x, weight, bias, domain, num_domains, None, None, eps)
+        return arguments.add_and_activate(y, residual, activation), mean, var
+
+    domain = arguments.as_domain(domain, x, num_domains)
+    weight = arguments.as_table("weight", weight, x, num_domains)
+    bias = arguments.as_table("bias", bias, x, num_domains)
+    plan = Plan.of(x, num_domains, activation, eps)
+    y, mean, var, _ = _Forward.apply(x, residual, weight, bias, domain, plan)
+    return (y, mean[None], var[None]) if domain is None else (y, mean, var)
+
+
+class _Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, MaybeTensor]:
+        x, residual, weight, bias, domain, plan = inputs
+        problem = plan.problem(domain)
+        mean, var = plan.backend.statistics(problem, x)
+        norm = Normaliser(mean, var, weight, plan.eps)
+        y, mask = plan.backend.forward(problem, norm, x, bias, residual, plan.relu, plan.relu)
+        return y, mean, var, mask
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[MaybeTensor, ...]) -> None:
+        x, _, weight, _, domain, ctx.plan = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight, domain, *output[1:])
+
+    @staticmethod
+    def backward(
+        ctx: Any, dy: MaybeTensor, dmean: MaybeTensor, dvar: MaybeTensor, _: None
+    ) -> tuple[MaybeTensor, ...]:
+        x, weight, domain, mean, var, mask = ctx.saved_tensors
+        need_x, need_residual, need_weight, need_bias = ctx.needs_input_grad[:4]
+        plan = ctx.plan
+        backend, problem, norm = plan.backend, plan.problem(domain), Normaliser(mean, var, weight, plan.eps)
+        if torch.is_grad_enabled():  # a second order will follow, through the saved statistics too
+            backend, mask = REFERENCE, backend.unpack_mask(problem, mask, x)
+        dy = torch.zeros_like(x) if dy is None else dy
+
+        _, _, dweight, dbias = backend.backward(problem, norm, dy, x, mask, (False, False, True))
+        dx = dresidual = None
+        if need_x or (need_residual and plan.relu):
+            # Through the statistics, x also gets p * h + q.
+            count = max(x.shape[0] * math.prod(x.shape[2:]), 1) if domain is None else counts(problem, x)
+            deviation = (var + plan.eps).sqrt()
+            factor = weight / (deviation * -count)
+            p, q = factor * dweight, factor * dbias
+            p = p if dvar is None else p + 2 * deviation * dvar / count
+            q = q if dmean is None else q + dmean / count
+            want = need_x, need_residual and plan.relu, False
+            dx, dresidual, _, _ = backend.backward(problem, norm, dy, x, mask, want, p, q)
+        if need_residual and not plan.relu:
+            dresidual = dy
+        return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, None, None
+
+
+# One operator for the compiler, for the reason given in frozen.py.
+torch.library.define(
+    "mabn_fast::domain_batch_norm",
+    "(Tensor x, Tensor weight, Tensor bias, Tensor? domain, int num_domains, Tensor? residual, "
+    "str? activation, float eps) -> (Tensor, Tensor, Tensor)",
+)
+torch.library.impl("mabn_fast::domain_batch_norm", "CompositeImplicitAutograd", _run)

@@ -1,0 +1,1 @@
+"""The primitives, once for each back end. Internal."""

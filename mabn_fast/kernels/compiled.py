@@ -1,0 +1,147 @@
+"""The host side that all compiled back ends share: schemas, layouts and allocation.
+
+A compiled back end is four operators that fill the outputs they are given; csrc/common/problem.h
+states their conventions. Being operators, they are seen by torch.compile and by graph recorders.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mabn_fast.kernels.interface import MaybeTensor, Normaliser, Problem, table_dtype
+
+_PROBLEM = "Tensor? domain, int num_domains, bool channels_last"
+_SCHEMAS = {
+    "forward": "Tensor x, Tensor? residual, Tensor mean, Tensor var, Tensor weight, Tensor bias, "
+    f"{_PROBLEM}, float eps, bool relu, Tensor(a!) y, Tensor(b!)? mask",
+    "backward": "Tensor dy, Tensor? x, Tensor? mask, Tensor? p, Tensor? q, "
+    f"Tensor mean, Tensor var, Tensor weight, {_PROBLEM}, float eps, "
+    "Tensor(a!)? dx, Tensor(b!)? dresidual, Tensor(c!)? dweight, Tensor(d!)? dbias",
+    "double_backward": "Tensor dy, Tensor? x, Tensor? mask, Tensor? u, Tensor? v, Tensor? p, Tensor? q, "
+    f"Tensor mean, Tensor var, Tensor weight, {_PROBLEM}, float eps, "
+    "Tensor(a!)? d_dy, Tensor(b!)? d_x, Tensor(c!)? d_weight",
+    "statistics": f"Tensor x, {_PROBLEM}, Tensor(a!) mean, Tensor(b!) var",
+}
+
+
+def _dense(problem: Problem, t: Tensor) -> Tensor:
+    """`t` in the problem's layout, copied only if it is in another."""
+    if not problem.channels_last:
+        return t.contiguous()
+    if t.dim() == 4:
+        return t.contiguous(memory_format=torch.channels_last)
+    return t.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def _all_dense(problem: Problem, *tensors: MaybeTensor) -> list[MaybeTensor]:
+    return [t if t is None else _dense(problem, t) for t in tensors]
+
+
+def _rows(*tables: MaybeTensor) -> list[MaybeTensor]:
+    """Tables with dense rows. A slice of a wider table needs no copy."""
+    return [t if t is None or t.stride(-1) == 1 else t.contiguous() for t in tables]
+
+
+def _lines(problem: Problem, like: Tensor) -> tuple[int, int]:
+    images, channels, positions = like.shape[0], like.shape[1], math.prod(like.shape[2:])
+    return (images * positions, channels) if problem.channels_last else (images * channels, positions)
+
+
+def _new_sums(problem: Problem, like: Tensor) -> Tensor:
+    shape = (like.shape[1],) if problem.domain is None else (problem.num_domains, like.shape[1])
+    return like.new_empty(shape, dtype=table_dtype(like.dtype))
+
+
+class Compiled:
+    """Declares the operators `mabn_fast_<variant>::*`. Its creator registers their kernels."""
+
+    def __init__(self, name: str, variant: str) -> None:
+        self.name, self.variant = name, variant
+        namespace = f"mabn_fast_{variant}"
+        self.library = torch.library.Library(namespace, "FRAGMENT")
+        for operator, arguments in _SCHEMAS.items():
+            self.library.define(f"{operator}({arguments}) -> ()", tags=[torch.Tag.needs_exact_strides])
+            self.library.impl(operator, lambda *_: None, "Meta")
+        self._operators = {name: getattr(getattr(torch.ops, namespace), name).default for name in _SCHEMAS}
+
+    def forward(
+        self,
+        problem: Problem,
+        norm: Normaliser,
+        x: Tensor,
+        bias: Tensor,
+        residual: MaybeTensor,
+        relu: bool,
+        want_mask: bool,
+    ) -> tuple[Tensor, MaybeTensor]:
+        x = _dense(problem, x)
+        y, mask = torch.empty_like(x), None
+        if want_mask:
+            lines, length = _lines(problem, x)
+            mask = x.new_empty((lines, (length + 7) // 8), dtype=torch.uint8)
+        inputs = x, *_all_dense(problem, residual), *_rows(norm.mean, norm.var, norm.weight, bias)
+        self._launch("forward", inputs, problem, norm.eps, relu, y, mask)
+        return y, mask
+
+    def backward(
+        self,
+        problem: Problem,
+        norm: Normaliser,
+        dy: Tensor,
+        x: MaybeTensor,
+        mask: MaybeTensor,
+        want: tuple[bool, bool, bool],
+        p: MaybeTensor = None,
+        q: MaybeTensor = None,
+    ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
+        dy = _dense(problem, dy)
+        results = (
+            torch.empty_like(dy) if want[0] else None,
+            torch.empty_like(dy) if want[1] else None,
+            _new_sums(problem, dy) if want[2] else None,
+            _new_sums(problem, dy) if want[2] else None,
+        )
+        inputs = dy, *_all_dense(problem, x), mask, *_rows(p, q, norm.mean, norm.var, norm.weight)
+        self._launch("backward", inputs, problem, norm.eps, *results)
+        return results
+
+    def double_backward(
+        self,
+        problem: Problem,
+        norm: Normaliser,
+        dy: Tensor,
+        x: MaybeTensor,
+        mask: MaybeTensor,
+        cotangents: tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor],
+        want: tuple[bool, bool, bool],
+    ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
+        dy = _dense(problem, dy)
+        results = (
+            torch.empty_like(dy) if want[0] else None,
+            torch.empty_like(dy) if want[1] else None,
+            _new_sums(problem, dy) if want[2] else None,
+        )
+        x, u, v = _all_dense(problem, x, *cotangents[:2])
+        inputs = dy, x, mask, u, v, *_rows(*cotangents[2:], norm.mean, norm.var, norm.weight)
+        self._launch("double_backward", inputs, problem, norm.eps, *results)
+        return results
+
+    def statistics(self, problem: Problem, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, var = _new_sums(problem, x), _new_sums(problem, x)
+        self._launch("statistics", (_dense(problem, x),), problem, mean, var)
+        return mean, var
+
+    def unpack_mask(self, problem: Problem, mask: MaybeTensor, like: Tensor) -> MaybeTensor:
+        if mask is None:
+            return None
+        bits = mask[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=mask.device) & 1
+        lines = bits.flatten(1)[:, : _lines(problem, like)[1]].bool()
+        if problem.channels_last:
+            return lines.reshape(like.movedim(1, -1).shape).movedim(-1, 1)
+        return lines.reshape(like.shape)
+
+    def _launch(
+        self, operator: str, inputs: tuple[MaybeTensor, ...], problem: Problem, *rest: object
+    ) -> None:
+        self._operators[operator](*inputs, problem.domain, problem.num_domains, problem.channels_last, *rest)

@@ -1,0 +1,90 @@
+"""The primitives that every back end provides. None of them knows about autograd.
+
+With s = 1 / sqrt(var + eps), h = (x - mean) * s, m the ReLU mask and g = m * dy. Sums run over each
+domain and channel. An input that is None counts as zero, and a mask that is None as all ones.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+MaybeTensor = Tensor | None
+
+
+def table_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of tables, sums and arithmetic for activations of this dtype."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@dataclass(slots=True)
+class Problem:
+    """What one layer's forward and backward calls have in common."""
+
+    domain: MaybeTensor  # contiguous int64 [N]. Sums are [D, C] with it and [C] without
+    num_domains: int
+    channels_last: bool  # the layout to work in, and that of the results
+
+
+@dataclass(slots=True)
+class Normaliser:
+    """Like every table, each of these is [C] or [D, C], in `table_dtype`."""
+
+    mean: Tensor
+    var: Tensor
+    weight: Tensor
+    eps: float
+
+
+class Backend(Protocol):
+    name: str
+
+    def forward(
+        self,
+        problem: Problem,
+        norm: Normaliser,
+        x: Tensor,
+        bias: Tensor,
+        residual: MaybeTensor,
+        relu: bool,
+        want_mask: bool,
+    ) -> tuple[Tensor, MaybeTensor]:
+        """y = relu(weight * h + bias + residual), and m in the back end's own form."""
+
+    def backward(
+        self,
+        problem: Problem,
+        norm: Normaliser,
+        dy: Tensor,
+        x: MaybeTensor,
+        mask: MaybeTensor,
+        want: tuple[bool, bool, bool],
+        p: MaybeTensor = None,
+        q: MaybeTensor = None,
+    ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
+        """dx = weight * s * g + p * h + q; dresidual = g; dweight = sum(g * h); dbias = sum(g).
+
+        `want` selects dx, dresidual and the two sums. p and q carry what flows through batch statistics.
+        """
+
+    def double_backward(
+        self,
+        problem: Problem,
+        norm: Normaliser,
+        dy: Tensor,
+        x: MaybeTensor,
+        mask: MaybeTensor,
+        cotangents: tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor],
+        want: tuple[bool, bool, bool],
+    ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
+        """d_dy = m * (weight * s * u + v + p * h + q); d_x = p * s * g; d_weight = s * sum(g * u).
+
+        u, v, p and q are the cotangents of `backward`'s four results. `want` selects the three here.
+        """
+
+    def statistics(self, problem: Problem, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each domain's mean and biased variance; both 0 for a domain with no image."""
+
+    def unpack_mask(self, problem: Problem, mask: MaybeTensor, like: Tensor) -> MaybeTensor:
+        """m as a boolean tensor, the form that the reference back end takes."""

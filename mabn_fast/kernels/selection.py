@@ -1,0 +1,53 @@
+"""Which back end serves which device."""
+
+import os
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from mabn_fast.errors import UserError
+from mabn_fast.kernels import native
+from mabn_fast.kernels.interface import Backend
+from mabn_fast.kernels.reference import REFERENCE
+
+# Name: the device types that it serves, and its loader. The first that loads is the default.
+BACKENDS: dict[str, tuple[tuple[str, ...], Callable[[], Backend]]] = {
+    "cpu": (("cpu",), native.cpu),
+}
+
+
+def backend_for(device: torch.device) -> Backend:
+    return _choose(os.environ.get("MABN_FAST_BACKEND") or "auto", device.type)
+
+
+@cache
+def _choose(choice: str, device_type: str) -> Backend:
+    if choice == "reference":
+        return REFERENCE
+    if choice == "auto":
+        return _first_that_loads(device_type)
+    if choice not in BACKENDS:
+        raise UserError(f"MABN_FAST_BACKEND={choice}: expected auto, reference, {', '.join(BACKENDS)}")
+    device_types, load = BACKENDS[choice]
+    if device_type not in device_types:
+        raise UserError(f"MABN_FAST_BACKEND={choice} cannot run on {device_type} tensors")
+    try:
+        return load()
+    except (ImportError, OSError) as error:
+        raise UserError(f"MABN_FAST_BACKEND={choice} cannot run: {error}") from error
+
+
+def _first_that_loads(device_type: str) -> Backend:
+    failures = []
+    for name, (device_types, load) in BACKENDS.items():
+        if device_type in device_types:
+            try:
+                return load()
+            except (ImportError, OSError) as error:
+                failures.append(f"{name}: {error}")
+    if failures:
+        reasons = "; ".join(failures)
+        warnings.warn(f"mabn_fast is using its slow reference back end ({reasons})", RuntimeWarning, 2)
+    return REFERENCE

@@ -1,0 +1,39 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from mabn_fast.functional import plan
+from mabn_fast.kernels import native
+from mabn_fast.kernels.reference import REFERENCE
+from mabn_fast.kernels.selection import BACKENDS
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+CPU_VARIANTS = ["avx512", "avx2", "baseline"]
+GPU_BACKENDS = [name for name, (device_types, _) in BACKENDS.items() if "cuda" in device_types]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["reference", *CPU_VARIANTS, *GPU_BACKENDS])
+def device(request, monkeypatch):
+    """Runs the test once on each back end, and gives the device to put its tensors on."""
+    name = request.param
+    if name in GPU_BACKENDS:
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+        backend = BACKENDS[name][1]()
+    elif name in CPU_VARIANTS:
+        if name not in native.instruction_sets():
+            pytest.skip(f"this CPU has no {name}")
+        backend = native.load("cpu", name)
+    else:
+        backend = REFERENCE
+    monkeypatch.setattr(plan, "backend_for", lambda _: backend)
+    return "cuda" if name in GPU_BACKENDS else "cpu"
