@@ -57,10 +57,11 @@ def _run(
         mean, var, weight, bias = _fold_statistics(mean, var, weight, bias, eps)
 
     plan = Plan.of(x, num_domains, activation, eps)
-    inputs = x, residual, weight, bias, mean, var, domain if rows else None, plan
-    if records_gradient(x, residual, weight, bias):
-        return _Forward.apply(*inputs)[0]
-    return _Forward.forward(*inputs, want_mask=False)[0]
+    recorded = records_gradient(x, residual, weight, bias)
+    run = _Forward.apply if recorded else _Forward.forward
+    return run(x, residual, weight, bias, mean, var, domain if rows else None, plan, recorded and plan.relu)[
+        0
+    ]
 
 
 def _fold_statistics(mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
@@ -72,16 +73,14 @@ def _fold_statistics(mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, ep
 
 class _Forward(torch.autograd.Function):
     @staticmethod
-    def forward(*inputs: Any, want_mask: bool = True) -> tuple[Tensor, MaybeTensor]:
-        x, residual, weight, bias, mean, var, domain, plan = inputs
+    def forward(*inputs: Any) -> tuple[Tensor, MaybeTensor]:
+        x, residual, weight, bias, mean, var, domain, plan, want_mask = inputs
         norm = Normaliser(mean, var, weight, plan.eps)
-        return plan.backend.forward(
-            plan.problem(domain), norm, x, bias, residual, plan.relu, plan.relu and want_mask
-        )
+        return plan.backend.forward(plan.problem(domain), norm, x, bias, residual, plan.relu, want_mask)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, MaybeTensor]) -> None:
-        x, _, weight, _, mean, var, domain, ctx.plan = inputs
+        x, _, weight, _, mean, var, domain, ctx.plan, _ = inputs
         ctx.set_materialize_grads(False)
         # Only the weight's gradient reads x.
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight, mean, var, domain, output[1])
@@ -89,7 +88,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: MaybeTensor, _: None) -> tuple[MaybeTensor, ...]:
         if dy is None:
-            return (None,) * 8
+            return (None,) * 9
         need_x, need_residual, need_weight, need_bias = ctx.needs_input_grad[:4]
         want = need_x, need_residual and ctx.plan.relu, need_weight or need_bias
         run = _Backward.apply if torch.is_grad_enabled() or is_transformed() else _Backward.forward
@@ -97,7 +96,7 @@ class _Forward(torch.autograd.Function):
         if need_residual and not ctx.plan.relu:
             dresidual = dy
         # Autograd itself adds up the rows of a gradient whose table is shared.
-        return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, *(None,) * 4
+        return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, *(None,) * 5
 
 
 class _Backward(torch.autograd.Function):
