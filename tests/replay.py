@@ -2,7 +2,8 @@
 
 As on a GPU, no model code runs in a replay, so Python numbers and branches are baked in, and a capture fails
 on whatever would read a tensor on the host or copy host data to the device. It can't see inside an op, nor
-tell which device or stream a tensor would have been on.
+tell which device or stream a tensor would have been on. So it refuses every `x[...] = number`, though a GPU
+captures some of them: write `x[...].fill_(number)`.
 """
 
 import threading
@@ -37,6 +38,10 @@ class CpuRecorder(TorchDispatchMode):
         super().__init__()
         self.ops = []
         self.replays = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # nothing is compiled here, and importing dynamo takes seconds
 
     def warm_up(self, fn):
         fn()

@@ -91,7 +91,7 @@ class Graphed:
     def __call__(self, *args: Any) -> Any:
         device = self._device or (self._state or _tensors(args))[0].device
         if not self._enabled or device.type not in RECORDERS:
-            return _detached(self._fn(*_map(lambda tensor: _sent(tensor, device), args)))
+            return _detached(self._fn(*_map(lambda tensor: _sent(tensor.detach(), device), args)))
         recorder = self._recorder or self._capture(args, device)
         if (signature := _signature(args)) != self._signature:
             raise ValueError(f"A graph captured for {self._signature} was called with {signature}.")
@@ -141,8 +141,10 @@ def _signature(tree: Any) -> list[tuple[str, Any]]:
 
 
 def _pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    """Only a copy from pinned memory lets the host run ahead. Pinning a pinned tensor is free."""
-    return tensor.contiguous().pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
+    """Only a copy from pinned memory lets the host run ahead of the GPU."""
+    if device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned():
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return tensor
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
