@@ -54,24 +54,22 @@ def _photograph(ink: Tensor, rng: torch.Generator) -> Tensor:
     def log_uniform(low: float, high: float, *shape: int) -> Tensor:
         return uniform(math.log(low), math.log(high), *shape).exp()
 
-    # Optics: each pixel is a Gaussian average of the digit's cells, and the framing wobbles from shot to shot.
+    # Optics: a pixel is a Gaussian average of the digit's cells. The framing wobbles from shot to shot.
     axis = torch.linspace(-1, 1, _SIZE)
-    zoom, blur = uniform(0.75, 1.05), uniform(0.11, 0.2)
+    zoom, blur = uniform(0.75, 1.05), uniform(0.11, 0.18)
     cells = zoom * torch.linspace(-7 / 8, 7 / 8, 8) + uniform(-0.08, 0.08, 2, len(ink), 1, 1)
-    down, across = torch.exp(-0.5 * ((axis[:, None] - cells) / blur) ** 2) * (0.1 * zoom / blur)
+    down, across = torch.exp(-0.5 * ((axis[:, None] - cells) / blur) ** 2) * (0.11 * zoom / blur)
     strokes = (down @ ink @ across.mT).clamp_(max=1)[:, None]
 
-    # Scene: a tinted, striped background under a vignette, which the ink darkens.
+    # Each camera has its own striped background and its own amount of noise.
     y, x = axis[:, None], axis[None, :]
-    waves = uniform(-9, 9, 2)
-    stripes = 1 + uniform(0, 0.12) * torch.sin(waves[0] * x + waves[1] * y + uniform(0, 2 * math.pi))
-    vignette = 1 - uniform(0, 0.25) * (x * x + y * y)
-    light = log_uniform(0.15, 1) * log_uniform(0.3, 1, 3, 1, 1) * stripes * vignette
-    contrast = log_uniform(0.12, 0.9) * uniform(0.4, 1, 3, 1, 1)
-    scene = (1 - contrast * strokes).mul_(light)
+    waves = uniform(-12, 12, 2)
+    strokes += log_uniform(0.03, 0.3) * torch.sin(waves[0] * x + waves[1] * y + uniform(0, 2 * math.pi))
+    strokes += log_uniform(0.05, 0.5) * uniform(-1, 1, len(ink), 1, _SIZE, _SIZE)
 
-    # Sensor: noise, a tone curve, and haze that lifts each channel's black.
-    scene += uniform(-1, 1, len(ink), 1, _SIZE, _SIZE) * (light * contrast * log_uniform(0.03, 0.5))
-    haze = uniform(0, 0.5) * uniform(0.3, 1, 3, 1, 1)
-    tones = scene.clamp_(1e-4, 1).log_().mul_(log_uniform(0.45, 1.2)).exp_()
-    return tones.mul_(255 * (1 - haze)).add_(255 * haze + 0.5).to(torch.uint8)
+    # Colour response: how paper and ink appear in each channel, then a vignette and a tone curve.
+    paper = uniform(0.25, 1) * uniform(0.35, 1, 3, 1, 1)
+    contrast = log_uniform(0.18, 0.9) * uniform(-1, -0.2, 3, 1, 1)
+    vignette = 1 - uniform(0, 0.25) * (x * x + y * y)
+    scene = (contrast * strokes).add_(paper - 0.5 * contrast).mul_(vignette).clamp_(1e-4, 1)
+    return scene.log_().mul_(log_uniform(0.6, 1.7)).exp_().mul_(255).round_().to(torch.uint8)
