@@ -1,6 +1,7 @@
 """torch's batch norm layers on the fused kernels, with an optional residual and ReLU."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,18 @@ from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
 Override = Callable[[Tensor, Tensor | None, str | None], Tensor]
 
 
-class FusedBatchNorm(_BatchNorm):
+class Fusable(nn.Module):
+    """A layer whose `forward` is `(x, residual=None, activation=None)`."""
+
+    _takes_residual = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A user's subclass with a forward of its own is called as its author expects.
+        cls._takes_residual = cls.forward.__module__.startswith("mabn_fast.nn.")
+
+
+class FusedBatchNorm(Fusable, _BatchNorm):
     """What the fused layers share. `forward(x)` is torch's; the other two arguments are extra."""
 
     _override: Override | None = None

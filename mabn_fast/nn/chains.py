@@ -1,0 +1,273 @@
+"""Finds batch norm -> [addition] -> ReLU in a method's syntax tree, and routes it through `Steps`.
+
+A trace would bake in flags, random draws and branches, and drop side effects. Here the rest of the method
+stays the Python that it was. The syntax proves that nothing else reads the values inside a chain, and
+`Steps` checks at each call that the modules are still what they were.
+"""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+_NESTED_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp
+_INTROSPECTION = {"locals", "vars", "eval", "exec"}
+
+
+class Roles(NamedTuple):
+    """A module's attributes, by name, as they were at conversion."""
+
+    norms: frozenset[str]
+    relus: frozenset[str]
+    busy: frozenset[str]  # every child but an `nn.Identity`
+
+
+@dataclass(frozen=True)
+class Chain:
+    """`norm` and the rest name attributes of the module."""
+
+    norm: str = ""
+    relu: str | None = None  # None for a function or a tensor's method
+    adds: bool = False
+    through: tuple[str, ...] = ()  # called on the value, so they must be absent or the identity
+    past: tuple[str, ...] = ()  # called on other values while the norm waits
+
+
+@dataclass(frozen=True)
+class _Match:
+    """A chain as far back as it has been followed, with the nodes to replace."""
+
+    chain: Chain
+    add: ast.BinOp | ast.AugAssign | None = None
+    norm: ast.Call | None = None
+
+    def extended(self, through: tuple[str, ...] = (), past: tuple[str, ...] = ()) -> "_Match":
+        chain = replace(self.chain, through=self.chain.through + through, past=self.chain.past + past)
+        return replace(self, chain=chain)
+
+    def adding(self, node: ast.BinOp | ast.AugAssign) -> "_Match":
+        return replace(self, chain=replace(self.chain, adds=True), add=node)
+
+
+def rewrite(method: ast.FunctionDef, roles: Roles) -> list[Chain]:
+    """Changes `method` in place, and returns the chains that it has."""
+    parameters = method.args.posonlyargs + method.args.args
+    if not parameters:
+        return []
+    finder = _Finder(method, parameters[0].arg, roles)
+    matches = finder.matches()
+    _Router(finder.owner, matches).visit(method)
+    ast.fix_missing_locations(method)
+    return [match.chain for match in matches.values()]
+
+
+def _names(node: ast.AST, name: str) -> list[ast.Name]:
+    return [inner for inner in ast.walk(node) if isinstance(inner, ast.Name) and inner.id == name]
+
+
+def _is_dotted(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and _is_dotted(node.value))
+
+
+def _is_plain_test(node: ast.expr) -> bool:
+    """Such as `self.downsample is not None`: it calls nothing."""
+    return not any(isinstance(inner, ast.Call | ast.NamedExpr) for inner in ast.walk(node))
+
+
+def _assignment(statement: ast.stmt) -> tuple[str, ast.expr] | None:
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name)], value=value):
+            return name, value
+    return None
+
+
+def _evaluated_first(statement: ast.stmt) -> Iterator[ast.expr]:
+    """The nested expressions before which a statement runs nothing, as `g(x)` is in `y = f(g(x))`."""
+    node = statement.value if isinstance(statement, ast.Assign | ast.Return) else None
+    while node is not None:
+        yield node
+        match node:
+            case ast.Call(func=function, args=[first, *_]) if _is_dotted(function):
+                node = first
+            case ast.Call(func=ast.Attribute(value=first)) | ast.BinOp(left=first):
+                node = first
+            case _:
+                node = None
+
+
+class _Finder:
+    def __init__(self, method: ast.FunctionDef, owner: str, roles: Roles) -> None:
+        self.method, self.owner, self.roles = method, owner, roles
+        self.nodes = [node for statement in method.body for node in ast.walk(statement)]
+
+    def matches(self) -> dict[ast.Call, _Match]:
+        """Each ReLU call that ends a chain."""
+        if self._rebinds_owner():
+            return {}
+        history = {
+            node: block[: index + 1]
+            for block in self._blocks()
+            for index, statement in enumerate(block)
+            for node in _evaluated_first(statement)
+        }
+        found = {}
+        for node in self.nodes:
+            if isinstance(node, ast.Call) and (activation := self._activation(node)):
+                value, relu = activation
+                if match := self._follow(value, history.get(node, []), _Match(Chain(relu=relu))):
+                    found[node] = match
+        return found
+
+    def _rebinds_owner(self) -> bool:
+        return any(
+            (isinstance(node, ast.arg) and node.arg == self.owner)
+            or (isinstance(node, ast.Name) and node.id == self.owner and not isinstance(node.ctx, ast.Load))
+            for node in self.nodes
+        )
+
+    def _blocks(self) -> list[list[ast.stmt]]:
+        """The statement lists in which a variable can be followed."""
+        if any(
+            isinstance(node, ast.Try | ast.TryStar | ast.Global | ast.Nonlocal)
+            or (isinstance(node, ast.Name) and node.id in _INTROSPECTION)
+            for node in self.nodes
+        ):
+            return []
+        compound = [node for node in self.nodes if isinstance(node, ast.If | ast.For | ast.While | ast.With)]
+        return [getattr(node, part, []) for node in (self.method, *compound) for part in ("body", "orelse")]
+
+    def _child_call(self, node: ast.expr) -> tuple[str, ast.expr] | None:
+        """The name and the argument in `self.name(argument)`."""
+        match node:
+            case ast.Call(
+                func=ast.Attribute(value=ast.Name(id=self.owner), attr=name), args=[x], keywords=[]
+            ):
+                return None if isinstance(x, ast.Starred) else (name, x)
+        return None
+
+    def _activation(self, call: ast.Call) -> tuple[ast.expr, str | None] | None:
+        """The argument of what looks like a ReLU, and its name if it is the module's."""
+        if child := self._child_call(call):
+            return (child[1], child[0]) if child[0] in self.roles.relus else None
+        match call:
+            case ast.Call(func=ast.Attribute(value=value, attr="relu" | "relu_"), args=[], keywords=[]):
+                return value, None
+            case ast.Call(func=ast.Attribute(attr="relu" | "relu_") | ast.Name(id="relu"), args=[x, *rest]):
+                options = rest + [keyword.value for keyword in call.keywords]
+                if all(isinstance(option, ast.Constant) for option in options):
+                    return x, None
+        return None
+
+    def _side_calls(self, node: ast.expr) -> tuple[str, ...] | None:
+        """The children that an expression calls, or None if it does anything else."""
+        if _is_dotted(node) or isinstance(node, ast.Constant):
+            return ()
+        if (child := self._child_call(node)) and (inner := self._side_calls(child[1])) is not None:
+            return *inner, child[0]
+        return None
+
+    def _follow(self, node: ast.expr, history: list[ast.stmt], match: _Match) -> _Match | None:
+        """Follows a value back to its batch norm. `history` ends with the statement that holds `node`."""
+        if isinstance(node, ast.Name):
+            is_private = history and self._is_last_use(node.id, history[-1])
+            return self._follow_variable(node.id, history[:-1], match) if is_private else None
+        if isinstance(node, ast.Call) and (child := self._child_call(node)):
+            name, argument = child
+            if name in self.roles.norms:
+                return replace(match, chain=replace(match.chain, norm=name), norm=node)
+            if name not in self.roles.busy:
+                return self._follow(argument, history, match.extended(through=(name,)))
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add) and match.add is None:
+            match = match.adding(node)
+            # The right operand first: it runs last, so a norm there overtakes nothing.
+            if found := self._follow(node.right, [], match):
+                return found
+            for value, other in (node.left, node.right), (node.right, node.left):
+                past = self._side_calls(other)
+                if past is not None and (found := self._follow(value, history, match.extended(past=past))):
+                    return found
+        return None
+
+    def _follow_variable(self, name: str, history: list[ast.stmt], match: _Match) -> _Match | None:
+        if not history:
+            return None
+        statement = history[-1]
+        if (assignment := _assignment(statement)) and assignment[0] == name:
+            return self._follow(assignment[1], history, match)
+        match statement:
+            case ast.AugAssign(target=ast.Name(id=target), op=ast.Add(), value=other) if target == name:
+                past = self._side_calls(other)
+                if past is None or match.add is not None or _names(other, name):
+                    return None
+                return self._follow_variable(name, history[:-1], match.adding(statement).extended(past=past))
+        crossed = self._cross(name, statement, match)
+        return crossed and self._follow_variable(name, history[:-1], crossed)
+
+    def _cross(self, name: str, statement: ast.stmt, match: _Match) -> _Match | None:
+        """Steps back over a statement that leaves the variable as it is."""
+        if isinstance(statement, ast.If) and _is_plain_test(statement.test):
+            crossed = None if _names(statement.test, name) else match
+            for inner in statement.body + statement.orelse:
+                crossed = crossed and self._cross(name, inner, crossed)
+            return crossed
+        if assignment := _assignment(statement):
+            target, value = assignment
+            if not _names(statement, name):
+                past = self._side_calls(value)
+                return None if past is None else match.extended(past=past)
+            match self._child_call(value):
+                case (child, ast.Name(id=source)) if target == source and child not in self.roles.busy:
+                    return match.extended(through=(child,))
+        return None
+
+    def _is_last_use(self, name: str, statement: ast.stmt) -> bool:
+        """Whether the value that `statement` reads from a variable is read nowhere else from there on."""
+        reads = [node for node in _names(statement, name) if isinstance(node.ctx, ast.Load)]
+        if len(reads) != 1 or any(isinstance(n, _NESTED_SCOPES) and _names(n, name) for n in self.nodes):
+            return False
+        assignment = _assignment(statement)
+        if isinstance(statement, ast.Return) or (assignment and assignment[0] == name):
+            return True
+        loops = [node for node in self.nodes if isinstance(node, ast.For | ast.While)]
+        position = reads[0].lineno, reads[0].col_offset
+        return not any(statement in ast.walk(loop) for loop in loops) and all(
+            (node.lineno, node.col_offset) <= position for node in _names(self.method, name)
+        )
+
+
+class _Router(ast.NodeTransformer):
+    def __init__(self, owner: str, matches: dict[ast.Call, _Match]) -> None:
+        self.owner, self.activations = owner, matches
+        self.norms = {match.norm: match.chain for match in matches.values()}
+        self.adds = {match.add for match in matches.values()}
+
+    def _step(self, name: str, *arguments: ast.expr) -> ast.Call:
+        method = ast.Attribute(ast.Name(self.owner, ast.Load()), f"_mabn_{name}", ast.Load())
+        return ast.Call(method, list(arguments), [])
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if chain := self.norms.get(node):
+            through, past = (
+                ast.Tuple([ast.Constant(name) for name in names], ast.Load())
+                for names in (chain.through, chain.past)
+            )
+            return ast.copy_location(self._step("defer", node.func, *node.args, through, past), node)
+        if node in self.activations and node.args:  # `Deferred` answers `.relu()` itself
+            call = self._step("activate", node.func, *node.args)
+            call.keywords = node.keywords
+            return ast.copy_location(call, node)
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        if node not in self.adds:
+            return node
+        return ast.copy_location(self._step("add", node.left, node.right, ast.Constant(False)), node)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        self.generic_visit(node)
+        if node not in self.adds or not isinstance(node.target, ast.Name):
+            return node
+        total = self._step("add", ast.Name(node.target.id, ast.Load()), node.value, ast.Constant(True))
+        return ast.copy_location(ast.Assign([node.target], total), node)
