@@ -55,15 +55,15 @@ class Optimizer:
     @torch.no_grad()
     def step(self) -> None:
         for group, rate in zip(self._groups, self._rates, strict=True):
-            slots = {name: slot[group] for name, slot in self._slots.items()}
+            slots: dict[str, Any] = {name: slot[group] for name, slot in self._slots.items()}
             tensors = (self.parameters[group], self.gradients[group], slots["momentum"])
-            shared: dict[str, Any] = {"lr": rate, "weight_decay": 0.0, "maximize": False, "fused": True}
+            options: dict[str, Any] = {"lr": rate, "weight_decay": 0.0, "maximize": False, "fused": True}
             if self.kind == "adam":
-                moments = (slots["square"], [], slots["step"])
-                adam(*tensors, *moments, beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, **shared)
+                options |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+                adam(*tensors, slots["square"], [], slots["step"], **options)
             else:
-                sgd(*tensors, momentum=0.9, dampening=0.0, nesterov=False, **shared)
-        # The fused kernels don't, and anything derived from a weight relies on its version.
+                sgd(*tensors, momentum=0.9, dampening=0.0, nesterov=False, **options)
+        # The fused kernels leave versions alone, which would hide the change from any cache of a weight.
         torch.autograd.graph.increment_version(self.parameters)
 
 
