@@ -1,8 +1,8 @@
 """Opening a dataset from what the user typed."""
 
-from collections.abc import Callable
 from pathlib import Path
 
+from mabn_fast.data import wilds_sets
 from mabn_fast.data.dataset import Dataset
 from mabn_fast.data.demo import open_demo
 from mabn_fast.data.folders import list_folders
@@ -11,7 +11,14 @@ from mabn_fast.data.manifest import list_manifest
 from mabn_fast.data.preprocessing import Preprocessing
 from mabn_fast.errors import UserError
 
-DATASETS: dict[str, Callable[..., Dataset]] = {}
+DATASETS: dict[str, wilds_sets.Wilds | wilds_sets.DomainNet] = {
+    "iwildcam": wilds_sets.IWILDCAM,
+    "camelyon17": wilds_sets.CAMELYON17,
+    "rxrx1": wilds_sets.RXRX1,
+    "fmow": wilds_sets.FMOW,
+    "poverty": wilds_sets.POVERTY,
+    "domainnet": wilds_sets.DomainNet(),
+}
 
 
 def open_dataset(
@@ -25,8 +32,14 @@ def open_dataset(
     flip: bool = False,
 ) -> Dataset:
     """A benchmark of DATASETS under `root`; with no name, a folder or manifest; with neither, the demo."""
+    if size < 1:
+        raise UserError(f"The image size must be positive, not {size}")
     if name is not None:
-        raise UserError(f"Unknown dataset '{name}'. Choose from {', '.join(DATASETS)}")
+        benchmark = _benchmark(name)
+        if root is None:
+            raise UserError(f"--dataset {name} needs --data, the folder that holds it")
+        root = Path(root).expanduser()
+        return benchmark.open(root, target=target, size=size, val_fraction=val_fraction, fold=fold, flip=flip)
     if root is None:
         if target is not None:
             raise UserError("--target needs --data: the demo has its own test cameras")
@@ -37,9 +50,18 @@ def open_dataset(
     )
 
 
-def list_domains(root: Path) -> list[str]:
-    """The names that `target` may take for a folder or manifest. Decodes nothing."""
-    return sorted(set(_listing(root).domains))
+def list_domains(root: Path, name: str | None = None) -> list[str]:
+    """The values that `target` may take: none where the test split is fixed. Decodes nothing."""
+    if name is not None:
+        return list(_benchmark(name).targets)
+    listing = _listing(root)
+    return [] if "test" in (listing.splits or ()) else sorted(set(listing.domains))
+
+
+def _benchmark(name: str) -> wilds_sets.Wilds | wilds_sets.DomainNet:
+    if name not in DATASETS:
+        raise UserError(f"Unknown dataset '{name}'. Choose from {', '.join(DATASETS)}")
+    return DATASETS[name]
 
 
 def _listing(root: Path) -> Listing:

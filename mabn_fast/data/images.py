@@ -35,7 +35,9 @@ def read_image(source: str | os.PathLike[str] | Image.Image, size: int) -> Tenso
         cause = f"it is damaged, or not one of {', '.join(_FORMATS)}"
     except Image.DecompressionBombError:
         cause = f"it is past the limit of {MAX_PIXELS:,} pixels"
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all four
+    except MemoryError:
+        raise
+    except Exception as error:  # on a damaged file, Pillow's decoders raise errors of almost any type
         cause = getattr(error, "strerror", None) or str(error)
     name = getattr(source, "filename", "in memory") if isinstance(source, Image.Image) else source
     raise UserError(f"Can't read the image {name}: {cause}")

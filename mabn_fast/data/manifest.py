@@ -3,6 +3,7 @@
 import csv
 import itertools
 import os
+import re
 import unicodedata
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from mabn_fast.data.listing import Listing, clean_name
 from mabn_fast.errors import UserError
 
 MAX_ROWS = 5_000_000
+MAX_CELLS = 100_000_000
 MAX_BYTES = 1_000_000_000
 
 _REQUIRED = ("path", "label", "domain")
@@ -25,7 +27,6 @@ _SPLIT_NAMES = {
 
 def list_manifest(manifest: Path) -> Listing:
     try:
-        _check_limits(manifest)
         columns, rows = _read_columns(manifest)
     except UnicodeDecodeError:
         raise UserError(f"{manifest} is not UTF-8 text. Save the manifest as 'CSV UTF-8'") from None
@@ -47,7 +48,7 @@ def list_manifest(manifest: Path) -> Listing:
     return listing
 
 
-def _check_limits(manifest: Path) -> None:
+def _check_limits(manifest: Path, columns: int) -> None:
     if manifest.stat().st_size > MAX_BYTES:
         raise UserError(f"{manifest} is past the limit of {MAX_BYTES:,} bytes for a manifest")
     lines = 0
@@ -56,6 +57,8 @@ def _check_limits(manifest: Path) -> None:
             lines += block.count("\n")
             if lines > MAX_ROWS + 1:
                 raise UserError(f"{manifest} is past the limit of {MAX_ROWS:,} rows for a manifest")
+            if lines * columns > MAX_CELLS:
+                raise UserError(f"{manifest} is past the limit of {MAX_CELLS:,} cells; drop unused columns")
 
 
 def _find_header(manifest: Path) -> tuple[int, str, list[str]]:
@@ -77,18 +80,21 @@ def _find_header(manifest: Path) -> tuple[int, str, list[str]]:
 
 def _read_columns(manifest: Path) -> tuple[dict[str, list[str]], list[int]]:
     """Our columns as text, and each entry's row number as a spreadsheet shows it."""
+    above, separator, names = _find_header(manifest)
+    _check_limits(manifest, len(names))
+
     import pandas as pd  # slow to import, and only manifests need it
 
-    above, separator, names = _find_header(manifest)
     ours = [name for name in names if name in (*_REQUIRED, "split")]
     if twice := [name for name in ours if ours.count(name) > 1]:
         raise UserError(f"{manifest} has two columns named {twice[0]}")
     try:
         with manifest.open(encoding="utf-8-sig") as file:
+            for _ in range(above):  # not `skiprows`, which a stray quote in a title would derail
+                file.readline()
             table = pd.read_csv(
                 file,
                 sep=separator,
-                skiprows=above,
                 header=None,  # with a header, pandas takes surplus cells for an index and shifts the rest
                 dtype=str,
                 na_filter=False,  # NA and 007 are labels like any other
@@ -96,8 +102,13 @@ def _read_columns(manifest: Path) -> tuple[dict[str, list[str]], list[int]]:
                 skipinitialspace=True,
             )
     except pd.errors.ParserError as error:
-        cause = str(error).strip().removeprefix("Error tokenizing data. C error: ")
-        raise UserError(f"{manifest}: {cause}. Quote any cell that holds '{separator}'") from None
+        # pandas counts from the header: lines from 1, and rows from 0.
+        if found := re.search(r"in line (\d+)", str(error)):
+            cause = f"more cells than the header has. Quote any cell that holds '{separator}'"
+            raise UserError(f"{manifest}, row {above + int(found[1])}: {cause}") from None
+        if found := re.search(r"starting at row (\d+)", str(error)):
+            raise UserError(f"{manifest}, row {above + int(found[1]) + 1}: a quote is never closed") from None
+        raise UserError(f"{manifest} is not a CSV file: {error}") from None
 
     table = pd.DataFrame({name: table[names.index(name)].iloc[1:].str.strip() for name in ours})
     table.index += above + 1

@@ -1,16 +1,20 @@
 """Where a dataset's pixels come from: picklable functions from a row to an image."""
 
 import os
+import zipfile
+import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mabn_fast.data.images import read_image
+from mabn_fast.errors import UserError
 
 CACHE_BYTES = 2_000_000_000
 
@@ -24,10 +28,7 @@ class InMemory:
         return self.take(torch.tensor([row]))[0]
 
     def take(self, rows: Tensor) -> Tensor:
-        images = self.images.index_select(0, rows)
-        if images.shape[-1] == self.size:
-            return images
-        return F.interpolate(images, self.size, mode="bilinear", antialias=True).contiguous()
+        return _resized(self.images.index_select(0, rows), self.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,35 @@ class OnDisk:
 
     def __call__(self, row: int) -> Tensor:
         return read_image(os.path.join(self.root, self.names[row]), self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class BandsOnDisk:
+    """PovertyMap's files: an array "x" of [bands, H, W] in each .npz archive."""
+
+    root: Path
+    names: Sequence[str]
+    size: int
+    bands: int
+
+    def __call__(self, row: int) -> Tensor:
+        path = self.root / self.names[row]
+        try:
+            with path.open("rb") as file, np.load(file) as archive:
+                image = torch.from_numpy(archive["x"]).float()
+        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+            raise UserError(f"Can't read the image {path}: {error}") from None
+        if image.dim() != 3 or len(image) != self.bands:
+            raise UserError(
+                f"The image {path} is shaped {list(image.shape)}; expected {self.bands} bands first"
+            )
+        return _resized(image[None], self.size)[0]
+
+
+def _resized(images: Tensor, size: int) -> Tensor:
+    if images.shape[2:] == (size, size):
+        return images
+    return F.interpolate(images, size, mode="bilinear", antialias=True).contiguous()
 
 
 def cached_if_small(files: OnDisk) -> InMemory | OnDisk:
