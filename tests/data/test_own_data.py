@@ -1,0 +1,207 @@
+import itertools
+import pickle
+import shutil
+import unicodedata
+
+import pytest
+import torch
+from PIL import Image
+
+from mabn_fast.data import list_domains, manifest, open_dataset, readers, row_batches
+from mabn_fast.errors import UserError
+
+DOMAINS, LABELS = ("café one", "north", "south"), ("007", "NA")
+# The grey level of each image is its position here.
+ENTRIES = [(f"{d}/{y}/{n}.png", y, d) for d, y, n in itertools.product(DOMAINS, LABELS, range(3))]
+CLEAN = "path,label,domain\n" + "".join(",".join(entry) + "\n" for entry in ENTRIES)
+
+
+def save(path, level=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("L", (5 + level, 4), level).save(path)
+
+
+@pytest.fixture
+def root(tmp_path):
+    for level, (name, _, _) in enumerate(ENTRIES):
+        save(tmp_path / "set" / name, level)
+    return tmp_path / "set"
+
+
+def opened(root, text=None, **options):
+    if text is not None:
+        root = root / "list.csv"
+        root.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return open_dataset(None, root, **{"target": "south", "size": 4, **options})
+
+
+def entries(dataset):
+    levels = [int(dataset.read(row).max()) for row in range(len(dataset.labels))]
+    labels, domains = dataset.labels.tolist(), dataset.domain_of.tolist()
+    return [
+        (v, dataset.classes[y], dataset.domains[d]) for v, y, d in zip(levels, labels, domains, strict=True)
+    ]
+
+
+def with_splits(*names):
+    lines = CLEAN.splitlines()
+    cells = ["split", *(name for name in names for _ in range(6))]
+    return "".join(f"{line},{cell}\n" for line, cell in zip(lines, cells, strict=True))
+
+
+def test_folders_give_each_image_its_class_domain_and_split(root):
+    for name in (".DS_Store", "README.md", "north/NA/Thumbs.db"):
+        (root / name).touch()
+    save(root / "north/stray.png")
+    dataset = opened(root, val_fraction=1 / 3)
+
+    assert entries(dataset) == [(level, y, d) for level, (_, y, d) in enumerate(ENTRIES)]
+    assert dataset.splits["test"].tolist() == list(range(12, 18))
+    assert sorted(dataset.splits["train"].tolist() + dataset.splits["val"].tolist()) == list(range(12))
+    assert list_domains(root) == list(DOMAINS)
+    assert dataset.summary() == [
+        "set: 18 images, 2 classes (007, NA)",
+        "train: 8 images in 2 domains (café one: 4, north: 4)",
+        "val: 4 images in 2 domains (café one: 2, north: 2)",
+        "test: 6 images in 1 domain (south: 6)",
+        "Skipped 2 files of other kinds: README.md, north/NA/Thumbs.db",
+        "Warning: skipped 1 image outside any class folder: north/stray.png",
+    ]
+
+
+def test_a_class_missing_from_a_domain_keeps_its_number(root):
+    shutil.rmtree(root / "south/007")
+    dataset = opened(root)
+    assert dataset.labels[dataset.splits["test"]].tolist() == [1, 1, 1]
+
+
+def test_a_domain_holds_out_the_same_images_whatever_the_target(root):
+    first, second = (opened(root, target=name, val_fraction=0.5).by_domain("val")[1] for name in DOMAINS[::2])
+    assert torch.equal(first, second)
+
+
+def test_the_fingerprint_follows_the_index_and_not_the_location(root):
+    before = opened(root).fingerprint()
+    moved = root.rename(root.with_name("moved"))
+    assert opened(moved).fingerprint() == before
+    assert opened(moved, target="north").fingerprint() != before
+    (moved / "north/NA/2.png").rename(moved / "north/NA/9.png")
+    assert opened(moved).fingerprint() != before
+
+
+def test_past_the_cap_images_are_read_on_demand_and_are_the_same(root, monkeypatch):
+    cached = opened(root)
+    monkeypatch.setattr(readers, "CACHE_BYTES", 18 * 3 * 4 * 4 - 1)
+    lazy = opened(root)
+    lazy.read = pickle.loads(pickle.dumps(lazy.read))
+    assert entries(lazy) == entries(cached)
+
+    (root / "north/NA/1.png").write_text("damaged")
+    assert cached.read(10).max() == 10
+    with pytest.raises(UserError, match=r"^Can't read the image \S+north/NA/1.png: [^\n]+$"):
+        list(row_batches(lazy, [torch.arange(18)], workers=1, pin=False))
+
+
+def test_a_small_set_reports_an_unreadable_image_when_opened(root):
+    (root / "south/NA/1.png").write_text("damaged")
+    with pytest.raises(UserError, match=r"south/NA/1\.png"):
+        opened(root)
+
+
+@pytest.mark.parametrize(
+    ("below", "options", "message"),
+    [
+        ("typo", {}, "no folder or manifest at .*typo"),
+        ("north", {}, "DOMAIN/CLASS/IMAGE; found 007/0.png"),
+        ("", {"target": None}, "--target.*café one, north, south"),
+        ("", {"target": "Soutth"}, "Did you mean 'south'"),
+        ("", {"val_fraction": 1.0}, "between 0 and 1"),
+        ("", {"size": 0}, "size must be positive"),
+    ],
+)
+def test_mistakes_name_their_cause(root, below, options, message):
+    with pytest.raises(UserError, match=message):
+        opened(root / below, **options)
+
+
+SAVED_AS = {
+    "clean": CLEAN,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "header case": CLEAN.replace("path,label,domain", "Path,LABEL, Domain "),
+    "empty rows": CLEAN.replace("\n", "\n\n,,\n"),
+    "title": '"Survey; 2024, 5" wide\n"\n\n' + CLEAN,
+    "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "padding": CLEAN.replace(",", " , "),
+    "quotes": '"' + CLEAN.strip().replace(",", '","').replace("\n", '"\n"') + '"',
+    "other columns": "".join(f"{n},{line},\n" for n, line in enumerate(CLEAN.splitlines())),
+    "empty split column": with_splits("", "", ""),
+    "backslashes": CLEAN.replace("/", "\\").replace("\nnorth", "\n.\\north"),
+    "absolute paths": CLEAN.replace("\nnorth", "\n{root}/north"),
+    "decomposed accents": unicodedata.normalize("NFD", CLEAN),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_manifest_as_people_save_it_equals_the_folders(root, form):
+    expected = opened(root)
+    dataset = opened(root, SAVED_AS[form].format(root=root))
+    assert entries(dataset) == entries(expected)
+    assert dataset.fingerprint() == expected.fingerprint()
+
+
+def test_a_split_column_decides_the_splits(root):
+    dataset = opened(root, with_splits("Test", "training", "Validation"), target=None)
+    assert {split: list(dataset.by_domain(split)) for split in dataset.splits} == {
+        "train": [1],
+        "val": [2],
+        "test": [0],
+    }
+    assert list_domains(root / "list.csv") == []
+
+
+def test_suspicious_manifests_get_warnings(root):
+    extra = "./north/NA/0.png,na,south,test\nnorth/NA/1.png,NA,north,train\n"
+    assert opened(root, with_splits("val", "train", "test") + extra, target=None).notes == [
+        "Warning: 1 image in two splits: north/NA/0.png (train and test)",
+        "Warning: 1 image listed again in the same split: north/NA/1.png",
+        "Warning: 1 test class never seen in training: na",
+        "Warning: classes that differ only in case are kept apart: NA / na",
+    ]
+
+
+FAULTY = {
+    "no header row": "",
+    "lists no images": "path,label,domain\n",
+    "no label column; its header has path, class, domain": CLEAN.replace("label", "class"),
+    "two columns named label": CLEAN.replace("domain", "domain,Label"),
+    "row 22: there is no file 'gone.png'": "Title\n" + CLEAN + "\ngone.png,NA,north\n",
+    "row 20: the label is empty": CLEAN + "north/NA/0.png,,north\n",
+    "row 20: the domain is empty": CLEAN + "north/NA/0.png,NA\n",
+    "row 21: more cells than the header": "Title\n" + CLEAN + "north/NA/0.png,fox, red,north\n",
+    "row 2: more cells than the header": CLEAN.replace("\n", ",x\n").replace("domain,x", "domain"),
+    "row 21: a quote is never closed": "Title\n" + CLEAN + 'north/NA/0.png,"NA,north\n',
+    "row 8: the split is 'tset'": with_splits("train", "tset", "test"),
+    "drop --target": with_splits("train", "val", "test"),
+    "no images left to train on": with_splits("val", "val", "train"),
+    "only one class": CLEAN.replace(",007,", ",NA,"),
+    "not UTF-8": CLEAN.encode("cp1252"),
+}
+
+
+@pytest.mark.parametrize("message", FAULTY)
+def test_a_faulty_manifest_names_the_row_or_column(root, message):
+    with pytest.raises(UserError, match=message):
+        opened(root, FAULTY[message])
+
+
+@pytest.mark.parametrize(("unit", "size"), [("rows", 18), ("cells", 57), ("bytes", len(CLEAN.encode()))])
+def test_manifest_limits_are_exact(root, monkeypatch, unit, size):
+    monkeypatch.setattr(manifest, f"MAX_{unit.upper()}", size)
+    assert len(opened(root, CLEAN).labels) == 18
+    monkeypatch.setattr(manifest, f"MAX_{unit.upper()}", size - 1)
+    with pytest.raises(UserError, match=f"limit of {size - 1} {unit}"):
+        opened(root, CLEAN)
