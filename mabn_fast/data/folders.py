@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mabn_fast.data.dataset import counted, some
 from mabn_fast.data.images import is_image, visible_files
-from mabn_fast.data.listing import Listing, clean_name
+from mabn_fast.data.listing import SPLITS, Listing, clean_name
 from mabn_fast.errors import UserError
 
 
@@ -29,6 +29,12 @@ def list_folders(root: Path) -> Listing:
         if manifests := [name for name in others if name.lower().endswith(".csv")]:
             message += f". To use a manifest, pass the file itself: --data {root / manifests[0]}"
         raise UserError(message)
+    for name, label in zip(listing.files, listing.labels, strict=True):
+        if label.lower() in SPLITS and name.count("/") > 2:  # DOMAIN/train/CLASS/IMAGE is a common layout
+            raise UserError(
+                f"'{label}' in {root / name} looks like a split, but would be read as a class. "
+                "Lay images out as DOMAIN/CLASS/IMAGE, or list them in a manifest with a split column"
+            )
     if others:
         listing.notes.append(f"Skipped {counted(len(others), 'file')} of other kinds: {some(others)}")
     if misplaced:

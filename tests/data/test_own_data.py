@@ -75,6 +75,14 @@ def test_a_class_missing_from_a_domain_keeps_its_number(root):
     assert dataset.labels[dataset.splits["test"]].tolist() == [1, 1, 1]
 
 
+def test_a_folder_named_train_is_a_class_unless_it_holds_folders(root):
+    save(root / "north/train/0.png")
+    assert opened(root).classes == ("007", "NA", "train")
+    save(root / "north/train/NA/0.png")
+    with pytest.raises(UserError, match="looks like a split"):
+        opened(root)
+
+
 def test_a_domain_holds_out_the_same_images_whatever_the_target(root):
     first, second = (opened(root, target=name, val_fraction=0.5).by_domain("val")[1] for name in DOMAINS[::2])
     assert torch.equal(first, second)
