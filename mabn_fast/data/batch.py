@@ -73,6 +73,10 @@ class Batch:
         rest = {name: tensor[:, count:] for name, tensor in self.tensors.items()}
         return Batch(first, self.preprocessing), Batch(rest, self.preprocessing)
 
+    def each_group(self) -> list["Batch"]:
+        slices = ({name: t[g : g + 1] for name, t in self.tensors.items()} for g in range(self.groups))
+        return [Batch(tensors, self.preprocessing) for tensors in slices]
+
     def restyled(self, strength: float = 1.0) -> "Batch":
         """Each group as a simulated new domain: one random colour response for all its images."""
         if not self.preprocessing.photometric or strength == 0:

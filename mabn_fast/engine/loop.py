@@ -49,6 +49,8 @@ def train(
         for number in range(done + 1, stage.steps + 1):
             batch, last = next(batches), number == stage.steps
             _reseed(world.device, seed, stage.name, number, world.rank)
+            if stage.decay:
+                state.scale_rates(stage.decay(number - 1))
             state.advance(run_step(batch))
             report({"step": number})
             if last or number % log_every == 0:

@@ -45,3 +45,5 @@ class Stage:
     validate_every: int
     halve_on_plateau: bool = False
     """Halve the learning rates when the validation loss stops falling."""
+    decay: Callable[[int], float] | None = None
+    """Given the number of steps done, a factor on the learning rates of the next."""

@@ -46,6 +46,10 @@ class State:
         self.progress.step += 1
         self._unread_losses.append(loss)
 
+    def scale_rates(self, scale: float) -> None:
+        self.progress.rate_scale = scale
+        self._step.scale_rates(scale)
+
     def log(self) -> Record:
         """Record the mean loss since the last such record."""
         self._read_losses()
@@ -112,8 +116,8 @@ class State:
         if progress.lowest_loss is None or loss < progress.lowest_loss:
             progress.lowest_loss, progress.stalled = loss, 0
         elif progress.stalled > PATIENCE:
-            progress.rate_scale, progress.stalled = progress.rate_scale / 2, 0
-            self._step.scale_rates(progress.rate_scale)
+            progress.stalled = 0
+            self.scale_rates(progress.rate_scale / 2)
 
     def _read_losses(self) -> None:
         losses = torch.stack(self._unread_losses).tolist() if self._unread_losses else []

@@ -1,0 +1,1 @@
+"""Settings, stages, evaluation, run folders and reports. Internal."""

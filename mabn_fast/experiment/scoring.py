@@ -1,0 +1,86 @@
+"""The rows of results.json: which conditions a method is scored under, and the scores."""
+
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+
+from mabn_fast.experiment.display import Display
+from mabn_fast.experiment.evaluation import Condition, Evaluator
+from mabn_fast.methods.adabn import adabn
+
+
+class Scores:
+    """One split's rows. `main` has the standard four, and `others` the optional comparisons."""
+
+    def __init__(self, evaluator: Evaluator, split: str, display: Display) -> None:
+        self._evaluator, self._split, self._display = evaluator, split, display
+        self._dataset = evaluator.dataset
+        self.main: dict[str, dict[str, float]] = {}
+        self.others: dict[str, dict[str, float]] = {}
+        self.by_domain: dict[str, dict[str, float]] = {}
+        self.step_size: float | None = None
+        self.predictions: Tensor | None = None  # of the method as it would be deployed
+
+    def score_joint_model(self, has_meta_stage: bool) -> None:
+        if has_meta_stage:
+            self.main["joint"] = self._score("joint", Condition())
+        if self._evaluator.settings.adabn:
+            adapt = partial(adabn, self._evaluator.method.network)
+            self.others["adabn"] = self._score(
+                "adabn", Condition(adapt, support=self._evaluator.settings.support)
+            )
+
+    def score_final_model(self, same_network: bool) -> None:
+        settings, matched = self._evaluator.settings, self._evaluator.matched()
+        if same_network and "joint" in self.main:
+            self.main["no_adapt"], self.by_domain["no_adapt"] = self.main["joint"], self.by_domain["joint"]
+        elif matched.source != "batch":
+            self.main["no_adapt"] = self._score("no_adapt", Condition())
+        if matched.adapt is None and not matched.tent:
+            return
+        self.main["matched"] = self._score("matched", matched)
+        for size in settings.support_sizes:
+            same = size == settings.support
+            name = f"support_{size}"
+            self.others[name] = (
+                self.main["matched"] if same else self._score(name, replace(matched, support=size))
+            )
+        if self._evaluator.method.adapts_on != "support":
+            return
+        if len(self._dataset.domains) > 1:
+            self.main["mismatched"] = self._score("mismatched", replace(matched, source="other"))
+        if settings.single_class and self._dataset.classes:
+            self.others["single_class"] = self._score("single_class", replace(matched, source="one class"))
+
+    def details(self) -> dict[str, Any]:
+        return {"comparisons": self.others, "step_size": self.step_size, "by_domain": self.by_domain}
+
+    def _score(self, name: str, condition: Condition) -> dict[str, float]:
+        dataset, rows = self._dataset, self._dataset.splits[self._split]
+        with self._display.bar(f"{self._split}: {name}", len(rows), transient=True) as bar:
+            outcome = self._evaluator.run(self._split, condition, bar.advance)
+        predictions, labels = decide(outcome.outputs, bool(dataset.classes)), dataset.labels[rows]
+        if name in ("joint", "no_adapt", "matched"):
+            self.predictions = predictions
+        if name == "matched" and outcome.step_sizes:
+            self.step_size = fmean(outcome.step_sizes)
+        each = (predictions == labels) if dataset.classes else (predictions - labels).square()
+        domain = dataset.domain_of[rows]
+        means = (domain.bincount(each.double()) / domain.bincount()).tolist()
+        self.by_domain[name] = {dataset.domains[d]: means[d] for d in domain.unique().tolist()}
+        return dataset.score(rows, predictions)
+
+
+def decide(outputs: Tensor, classifying: bool) -> Tensor:
+    return outputs.argmax(1) if classifying else outputs[:, 0]
+
+
+def validate(evaluator: Evaluator, condition: Condition) -> tuple[float, float]:
+    """The dataset's own metric, and the mean loss, on the validation split."""
+    dataset, outputs = evaluator.dataset, evaluator.run("val", condition).outputs
+    rows = dataset.splits["val"]
+    score = dataset.score(rows, decide(outputs, bool(dataset.classes)))[dataset.metric]
+    return score, float(evaluator.method.task.losses(outputs, dataset.labels[rows]).mean())

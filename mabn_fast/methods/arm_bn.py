@@ -1,0 +1,26 @@
+"""ARM-BN (Zhang et al., 2021): normalise each domain's chunk by its own statistics, in training and at test."""
+
+from torch import Tensor
+
+from mabn_fast.methods.adabn import adabn
+from mabn_fast.methods.base import Method, Site, Update
+from mabn_fast.methods.statistics import track_average, with_batch_statistics
+from mabn_fast.models.auxiliary import Batch
+from mabn_fast.nn.affine import affine_table
+
+
+class ArmBn(Method):
+    adapts_on = "batch"
+    needs_batch_norm = True
+
+    def joint_updates(self) -> list[Update]:
+        return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
+
+    def joint_loss(self, batch: Batch) -> Tensor:
+        tables = affine_table(self.network).expand(batch.groups, -1, -1)
+        outputs, statistics = with_batch_statistics(self.network, tables, batch.group, batch.augmented())
+        track_average(self.network, statistics)  # only for use without adaptation
+        return self.task.losses(outputs, batch.labels).mean()
+
+    def adapt(self, support: Batch) -> Site:
+        return adabn(self.network, support)

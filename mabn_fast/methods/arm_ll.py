@@ -1,0 +1,44 @@
+"""ARM-LL (Zhang et al., 2021): one SGD step on all weights, on a learned loss that needs no labels."""
+
+import torch
+from torch import Tensor, nn
+
+from mabn_fast.methods.base import Method, Site, Task, Update
+from mabn_fast.methods.options import Options
+from mabn_fast.models.auxiliary import Batch
+from mabn_fast.models.network import Network
+
+WIDTH, INNER_LR = 32, 0.1
+
+
+class ArmLl(Method):
+    adapts_on = "batch"
+
+    def __init__(self, network: Network, task: Task, options: Options) -> None:
+        super().__init__(network, task, options)
+        self.serves_tables = False
+        sizes = network.classifier.out_features, WIDTH, WIDTH
+        hidden = [layer for size in sizes for layer in (nn.Linear(size, WIDTH), nn.ReLU())]
+        self.critic = nn.Sequential(*hidden, nn.Linear(WIDTH, 1))
+
+    def joint_updates(self) -> list[Update]:
+        return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
+
+    def joint_loss(self, batch: Batch) -> Tensor:
+        weights = dict(self.network.named_parameters())
+        chunks = batch.augmented().split(batch.size)
+        outputs = [self.predict(images, self._step(weights, images, create_graph=True)) for images in chunks]
+        return self.task.losses(torch.cat(outputs), batch.labels).mean()
+
+    def adapt(self, support: Batch) -> Site:
+        weights = {name: p.detach().requires_grad_() for name, p in self.network.named_parameters()}
+        sites = [
+            self._step(weights, images, create_graph=False) for images in support.plain().split(support.size)
+        ]
+        return {name: torch.stack([site[name].detach() for site in sites]) for name in weights}
+
+    @torch.enable_grad()
+    def _step(self, weights: Site, images: Tensor, create_graph: bool) -> Site:
+        loss = self.critic(self.predict(images, weights)).norm()
+        gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=create_graph)
+        return {name: w - INNER_LR * g for (name, w), g in zip(weights.items(), gradients, strict=True)}

@@ -1,0 +1,28 @@
+"""Group DRO (Sagawa et al., 2020): shift weight, step by step, onto the domains with the highest loss."""
+
+import torch
+from torch import Tensor
+
+from mabn_fast.methods.base import Method, Task, Update, group_means
+from mabn_fast.methods.options import Options
+from mabn_fast.models.auxiliary import Batch
+from mabn_fast.models.network import Network
+
+STEP_SIZE = 0.01
+
+
+class GroupDro(Method):
+    scores: Tensor  # the logarithms of the domains' weights, up to a constant
+
+    def __init__(self, network: Network, task: Task, options: Options) -> None:
+        super().__init__(network, task, options)
+        self.register_buffer("scores", torch.zeros(task.sources))
+
+    def joint_updates(self) -> list[Update]:
+        return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
+
+    def joint_loss(self, batch: Batch) -> Tensor:
+        losses = group_means(self.task.losses(self.network(batch.augmented()), batch.labels), batch)
+        domains = batch.domains[:: batch.size]
+        self.scores.index_add_(0, domains, losses.detach().to(self.scores.dtype), alpha=STEP_SIZE)
+        return (self.scores.softmax(0).index_select(0, domains) * losses).sum()

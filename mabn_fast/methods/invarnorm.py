@@ -1,0 +1,46 @@
+"""InvarNorm: "Invariant Batch Normalization for Multi-Source Domain Generalization" (anonymous).
+
+Eq. 4, with encoder phi, shared gamma and beta omega, and each domain's own omega_d:
+
+    min over phi, omega   max over omega_d   R(phi, omega) + lambda * (R(phi, omega) - R(phi, omega_d))
+"""
+
+from torch import Tensor, nn
+
+from mabn_fast.methods.base import Task, Update
+from mabn_fast.methods.options import Options
+from mabn_fast.methods.shared_norm import SharedNorm
+from mabn_fast.models.auxiliary import Batch
+from mabn_fast.models.network import Network
+
+
+class InvarNorm(SharedNorm):
+    needs_batch_norm = True
+
+    def __init__(self, network: Network, task: Task, options: Options) -> None:
+        super().__init__(network, task, options)
+        # omega_d - omega, so that a domain which is seldom drawn keeps up with the shared layer.
+        self.offsets = nn.Parameter(self.shared_tables(task.sources).detach() * 0)
+
+    def joint_updates(self) -> list[Update]:
+        """The three phases of Algorithm 1."""
+        shared = [p for p in self.parameters() if p is not self.offsets]
+        encoder = [p for m in self.network.modules() if isinstance(m, nn.Conv2d) for p in m.parameters()]
+        phases = (self.joint_loss, shared), (self.own_risk, [self.offsets]), (self.penalty_loss, encoder)
+        erm, tune, penalise = (self.joint_update(*phase, domains=self.batch_domains) for phase in phases)
+        tune.weight_decay = penalise.weight_decay = 0.0  # the first phase has applied it
+        return [erm, *[tune] * self.options.tuning_steps, penalise]
+
+    def joint_loss(self, batch: Batch) -> Tensor:
+        return self.own_statistics_loss(batch)[0]
+
+    def own_risk(self, batch: Batch) -> Tensor:
+        """R(phi, omega_d)"""
+        tables = self.shared_tables(batch.groups) + self.offsets.index_select(0, batch.domains[:: batch.size])
+        return self.task.losses(
+            self.run(batch.augmented(), batch.group, tables, "own")[0], batch.labels
+        ).mean()
+
+    def penalty_loss(self, batch: Batch) -> Tensor:
+        outputs, _ = self.run(batch.augmented(), batch.group, self.shared_tables(batch.groups), "averaged")
+        return self.penalty(1.0) * (self.task.losses(outputs, batch.labels).mean() - self.own_risk(batch))

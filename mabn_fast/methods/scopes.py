@@ -1,0 +1,123 @@
+"""What MABN's inner step changes. The paper's method is `Affine`; the rest are its ablations."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from mabn_fast.errors import UserError
+from mabn_fast.methods.base import Site
+from mabn_fast.methods.statistics import fold, with_batch_statistics
+from mabn_fast.models.auxiliary import Batch
+from mabn_fast.nn.affine import affine_call, affine_layers, affine_table
+from mabn_fast.nn.batch_norm import FusedBatchNorm
+
+Losses = tuple[Tensor, Tensor]  # each image's main and self-supervised loss
+
+
+class Scope(Protocol):
+    """`values` hold one copy of the adapted tensors for each group of a batch."""
+
+    def parameters(self) -> list[Tensor]: ...
+
+    def start(self, groups: int) -> list[Tensor]: ...
+
+    def on_support(
+        self, values: list[Tensor], batch: Batch
+    ) -> tuple[Losses, Callable[[list[Tensor]], list[Tensor]]]:
+        """The losses, and what turns adapted values into ones for other images of the same domains."""
+
+    def on_query(self, values: list[Tensor], batch: Batch) -> Losses: ...
+
+    def site(self, values: list[Tensor]) -> Site: ...
+
+
+class Affine:
+    """Gamma and beta, as one table for each domain, so all domains go through in one pass."""
+
+    def __init__(self, model: Any) -> None:
+        if not any(isinstance(module, FusedBatchNorm) for module in model.network.modules()):
+            raise UserError("This backbone has no batch norm to adapt. For a ViT, use --scope last-block.")
+        self.model = model
+
+    def parameters(self) -> list[Tensor]:
+        return [tensor for layer in affine_layers(self.model) for tensor in (layer.weight, layer.bias)]
+
+    def start(self, groups: int) -> list[Tensor]:
+        return [affine_table(self.model).expand(groups, -1, -1)]
+
+    def on_support(
+        self, values: list[Tensor], batch: Batch
+    ) -> tuple[Losses, Callable[[list[Tensor]], list[Tensor]]]:
+        return self.on_query(values, batch), list
+
+    def on_query(self, values: list[Tensor], batch: Batch) -> Losses:
+        return affine_call(self.model, values[0], batch.group.repeat(self.model.copies), batch)
+
+    def site(self, values: list[Tensor]) -> Site:
+        channels = sum(layer.num_features for layer in affine_layers(self.model.network))
+        return {"table": values[0][:, :, :channels]}  # the heads' channels come last
+
+
+class WholeNorm(Affine):
+    """Gamma and beta, with the support set's statistics in place of the stored ones."""
+
+    def on_support(
+        self, values: list[Tensor], batch: Batch
+    ) -> tuple[Losses, Callable[[list[Tensor]], list[Tensor]]]:
+        losses, statistics = with_batch_statistics(
+            self.model, values[0], batch.group.repeat(self.model.copies), batch
+        )
+        return losses, lambda adapted: [fold(self.model, adapted[0], statistics)]
+
+
+class Weights:
+    """Any named parameters. They can't be rows of a table, so domains go through one at a time."""
+
+    def __init__(self, model: nn.Module, prefixes: tuple[str, ...]) -> None:
+        self.model = model
+        self.named = {name: p for name, p in model.named_parameters() if name.startswith(prefixes)}
+
+    def parameters(self) -> list[Tensor]:
+        return list(self.named.values())
+
+    def start(self, groups: int) -> list[Tensor]:
+        return [parameter.expand(groups, *parameter.shape) for parameter in self.named.values()]
+
+    def on_support(
+        self, values: list[Tensor], batch: Batch
+    ) -> tuple[Losses, Callable[[list[Tensor]], list[Tensor]]]:
+        return self.on_query(values, batch), list
+
+    def on_query(self, values: list[Tensor], batch: Batch) -> Losses:
+        each = zip(*(value.unbind() for value in values), strict=True)
+        with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
+            losses = [
+                torch.func.functional_call(self.model, dict(zip(self.named, own, strict=True)), (group,))
+                for own, group in zip(each, batch.each_group(), strict=True)
+            ]
+        main, auxiliary = zip(*losses, strict=True)
+        return torch.cat(main), torch.cat(auxiliary)
+
+    def site(self, values: list[Tensor]) -> Site:
+        pairs = zip(self.named, values, strict=True)
+        return {name.removeprefix("network."): value for name, value in pairs if name.startswith("network.")}
+
+
+def last_block(model: Any) -> Weights:
+    blocks = [
+        name for name, _ in model.named_modules() if name.rpartition(".")[2].startswith("encoder_layer_")
+    ]
+    if not blocks:
+        raise UserError("--scope last-block needs a ViT backbone, such as vit_b_16.")
+    return Weights(model, (f"{blocks[-1]}.",))
+
+
+SCOPES: dict[str, Callable[[Any], Scope]] = {
+    "affine": Affine,
+    "bn": WholeNorm,
+    "all": lambda model: Weights(model, ("",)),
+    "last-block": last_block,
+}

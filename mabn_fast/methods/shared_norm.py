@@ -1,0 +1,69 @@
+"""One batch norm for all domains, optionally mixed with instance statistics: the base of erm and invarnorm."""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
+from mabn_fast.functional.statistics import domain_statistics
+from mabn_fast.methods.base import Method, Site, Task, one_domain
+from mabn_fast.methods.instance import mixed_norm
+from mabn_fast.methods.options import Options
+from mabn_fast.methods.statistics import stacked, stored_statistics, track_average
+from mabn_fast.models.auxiliary import Batch
+from mabn_fast.models.network import Network
+from mabn_fast.nn.affine import affine_layers, affine_table, overridden, split_tables
+
+
+class SharedNorm(Method):
+    def __init__(self, network: Network, task: Task, options: Options) -> None:
+        super().__init__(network, task, options)
+        self.plain_network = self.serves_tables = not options.instance_norm
+        self.scores = (
+            nn.Parameter(torch.zeros(len(affine_layers(network)), 1, 2, 2)) if options.instance_norm else None
+        )
+
+    def joint_loss(self, batch: Batch) -> Tensor:
+        return super().joint_loss(batch) if self.scores is None else self.own_statistics_loss(batch)[0]
+
+    def own_statistics_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The mean loss with each group's own statistics and the shared affine, and those statistics."""
+        outputs, statistics = self.run(
+            batch.augmented(), batch.group, self.shared_tables(batch.groups), "own"
+        )
+        track_average(self.network, statistics)
+        return self.task.losses(outputs, batch.labels).mean(), statistics
+
+    def predict(self, images: Tensor, site: Site | None = None) -> Tensor:
+        if self.scores is None:
+            return super().predict(images, site)
+        return self.run(images, one_domain(images), self.shared_tables(1), "stored")[0]
+
+    def shared_tables(self, groups: int) -> Tensor:
+        return affine_table(self.network).expand(groups, -1, -1)
+
+    def run(
+        self, images: Tensor, group: Tensor, tables: Tensor, statistics: Literal["own", "averaged", "stored"]
+    ) -> tuple[Tensor, Tensor]:
+        """All groups in one pass. Returns the outputs, and the statistics used as [D, 2, channels]."""
+        layers, groups, seen = affine_layers(self.network), len(tables), {}
+        affines = split_tables(layers, tables)
+        stored = split_tables(layers, stored_statistics(self.network)[None])
+
+        def normalise(i: int, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+            tail: tuple[Any, ...] = residual, activation, layers[i].eps
+            if statistics == "own" and self.scores is None:
+                y, *seen[i] = domain_batch_norm(x, *affines[i], group, groups, *tail)
+                return y
+            mean, var = stored[i] if statistics == "stored" else domain_statistics(x, group, groups)
+            if statistics == "averaged":
+                mean, var = mean.mean(0).expand(groups, -1), var.mean(0).expand(groups, -1)
+            seen[i] = [mean, var]
+            if self.scores is None:
+                return frozen_batch_norm(x, mean, var, *affines[i], group, *tail)
+            return mixed_norm(x, (mean, var), affines[i], self.scores[i].expand(groups, -1, -1), group, *tail)
+
+        with overridden(layers, [partial(normalise, i) for i in range(len(layers))]):
+            return self.network(images), stacked([seen[i] for i in range(len(layers))])

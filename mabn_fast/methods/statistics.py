@@ -1,0 +1,88 @@
+"""Adapting batch norm's statistics without touching them: the change is folded into gamma and beta."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
+from mabn_fast.functional.statistics import domain_statistics
+from mabn_fast.nn.affine import affine_layers, affine_table, overridden, split_tables
+
+Pair = tuple[Tensor, Tensor]
+
+
+def stored_statistics(model: nn.Module) -> Tensor:
+    """[2, channels]: running means and variances, in the order of the affine table."""
+    layers: list[Any] = affine_layers(model)
+    means, variances = zip(*((layer.running_mean, layer.running_var) for layer in layers), strict=True)
+    return torch.stack([torch.cat(means), torch.cat(variances)])
+
+
+def fold(model: nn.Module, tables: Tensor, statistics: Tensor) -> Tensor:
+    """Tables that do, with the stored statistics, what `tables` do with `statistics` ([D, 2, channels])."""
+    stored_mean, stored_var = stored_statistics(model)
+    eps = torch.cat([stored_var.new_full((layer.num_features,), layer.eps) for layer in affine_layers(model)])
+    (gamma, beta), (mean, var) = tables.unbind(-2), statistics.unbind(-2)
+    scale = gamma * (var + eps).rsqrt()
+    return torch.stack([scale * (stored_var + eps).sqrt(), beta + scale * (stored_mean - mean)], dim=-2)
+
+
+def with_batch_statistics(model: nn.Module, tables: Tensor, domain: Tensor, *args: Any) -> tuple[Any, Tensor]:
+    """`affine_call` with each domain's own statistics. Returns those too, as [D, 2, channels]."""
+    layers, seen = affine_layers(model), {}
+
+    def normalise(
+        layer: Any, affine: Pair, x: Tensor, residual: Tensor | None, activation: str | None
+    ) -> Tensor:
+        y, *seen[layer] = domain_batch_norm(x, *affine, domain, len(tables), residual, activation, layer.eps)
+        return y
+
+    overrides = [partial(normalise, *pair) for pair in zip(layers, split_tables(layers, tables), strict=True)]
+    with overridden(layers, overrides):
+        return model(*args), stacked([seen[layer] for layer in layers])
+
+
+def with_blended_statistics(
+    model: nn.Module, weights: Tensor, domain: Tensor, x: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Move each layer's mean and variance toward each domain's, by `weights` ([D, 2, channels]).
+
+    A layer sees images that the layers before it have already corrected. Returns the model's output, and
+    the tables that reproduce it with the stored statistics. Gradients reach `weights` only through each
+    layer's own blend, so this pass keeps no graph.
+    """
+    layers, seen = affine_layers(model), {}
+
+    def normalise(
+        layer: Any, weight: Pair, x: Tensor, residual: Tensor | None, activation: str | None
+    ) -> Tensor:
+        mean, var = seen[layer] = domain_statistics(x, domain, len(weights))
+        mean, var = layer.running_mean.lerp(mean, weight[0]), layer.running_var.lerp(var, weight[1])
+        return frozen_batch_norm(
+            x, mean, var, layer.weight, layer.bias, domain, residual, activation, layer.eps
+        )
+
+    pairs = zip(layers, split_tables(layers, weights.detach()), strict=True)
+    with torch.no_grad(), overridden(layers, [partial(normalise, *pair) for pair in pairs]):
+        outputs = model(x)
+    statistics = stored_statistics(model).lerp(stacked([seen[layer] for layer in layers]), weights)
+    return outputs, fold(model, affine_table(model), statistics)
+
+
+@torch.no_grad()
+def track_average(model: nn.Module, statistics: Tensor) -> None:
+    """Move the running statistics toward the average of the domains' ([D, 2, channels])."""
+    layers: list[Any] = affine_layers(model)
+    for layer, (mean, var) in zip(
+        layers, split_tables(layers, statistics.mean(0, keepdim=True)), strict=True
+    ):
+        layer.running_mean.lerp_(mean[0], layer.momentum)
+        layer.running_var.lerp_(var[0], layer.momentum)
+
+
+def stacked(pairs: list[Any]) -> Tensor:
+    """Each layer's two [D, C] tensors as one [D, 2, channels]: the inverse of `split_tables`."""
+    means, variances = zip(*pairs, strict=True)
+    return torch.stack([torch.cat(means, dim=1), torch.cat(variances, dim=1)], dim=1)

@@ -1,0 +1,1 @@
+"""Backbones and self-supervised heads. Internal."""

@@ -1,0 +1,50 @@
+"""BYOL (Grill et al., 2020): predict one view's target projection from the other view."""
+
+from copy import deepcopy
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mabn_fast.models.auxiliary import Auxiliary, Batch
+
+
+class Byol(Auxiliary):
+    copies = 2
+
+    def __init__(
+        self, backbone: nn.Module, width: int, hidden: int, output: int, decay: float, own_target: bool
+    ) -> None:
+        super().__init__()
+        self.head = nn.Sequential(_mlp(width, hidden, output), _mlp(output, hidden, output))
+        self.target = deepcopy(nn.Sequential(backbone, self.projector)).requires_grad_(False)
+        self.decay, self.own_target = decay, own_target
+
+    @property
+    def projector(self) -> nn.Module:
+        return self.head.get_submodule("0")
+
+    def forward(self, backbone: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        views = torch.cat([batch.augmented(), batch.view(0)])  # the mild view also serves the main task
+        features = backbone(views)
+        projections = self.projector(features)
+        with torch.no_grad():
+            targets = projections.detach() if self.own_target and not self.training else self.target(views)
+        predictions = self.head.get_submodule("1")(projections)
+        count = len(views) // 2
+        distances = 2 - 2 * F.cosine_similarity(predictions, targets.roll(count, 0))
+        return features[:count], distances[:count] + distances[count:]
+
+    @torch.no_grad()
+    def follow(self, backbone: nn.Module, rate: float | None = None) -> None:
+        online = [*backbone.parameters(), *self.projector.parameters()]
+        torch._foreach_lerp_(list(self.target.parameters()), online, 1 - self.decay if rate is None else rate)
+
+
+def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(inputs, hidden, bias=False),
+        nn.BatchNorm1d(hidden),
+        nn.ReLU(True),
+        nn.Linear(hidden, outputs),
+    )

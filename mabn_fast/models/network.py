@@ -1,0 +1,85 @@
+"""A classifier in two parts, so that methods can reach the pooled features."""
+
+from collections import OrderedDict
+from difflib import get_close_matches
+
+import torchvision
+from torch import Tensor, nn
+
+from mabn_fast.errors import UserError
+
+
+class Network(nn.Module):
+    """A stock model with its last linear layer taken out."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.classifier_name, classifier = last_linear(model)
+        model.set_submodule(self.classifier_name, nn.Identity())
+        self.backbone, self.classifier = model, classifier
+
+    @property
+    def width(self) -> int:
+        return self.classifier.in_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(self.backbone(x))
+
+    def joined(self) -> nn.Module:
+        """The model in its original form and names. This network is of no use afterwards."""
+        self.backbone.set_submodule(self.classifier_name, self.classifier)
+        return self.backbone
+
+
+def build_model(backbone: str, outputs: int, channels: int, image_size: int) -> nn.Module:
+    """`small`, or one of torchvision's classifiers, with random weights."""
+    if backbone == "small":
+        return _small(outputs, channels)
+    known = ["small", *torchvision.models.list_models(torchvision.models)]
+    if backbone not in known:
+        near = get_close_matches(backbone, known) or ["small", "resnet18", "resnet50", "densenet121"]
+        raise UserError(f"Unknown backbone '{backbone}'. Try {', '.join(near)}.")
+    options: dict[str, object] = {}
+    if backbone.startswith("vit_"):
+        if image_size % int(backbone.rpartition("_")[2]):
+            raise UserError(f"--image-size {image_size} is not a multiple of the patch size of {backbone}.")
+        options = {"image_size": image_size}
+    elif backbone in ("googlenet", "inception_v3"):
+        options = {"aux_logits": False, "init_weights": True}
+    elif backbone.startswith("squeezenet"):
+        raise UserError(
+            f"{backbone} has neither batch norm nor a linear classifier. Choose another backbone."
+        )
+    model = torchvision.models.get_model(backbone, num_classes=outputs, **options)
+    if channels != 3:
+        name, stem = first_convolution(model)
+        model.set_submodule(name, with_input_channels(stem, channels))
+    return model
+
+
+def last_linear(model: nn.Module) -> tuple[str, nn.Linear]:
+    return [(name, m) for name, m in model.named_modules() if isinstance(m, nn.Linear)][-1]
+
+
+def first_convolution(model: nn.Module) -> tuple[str, nn.Conv2d]:
+    return next((name, m) for name, m in model.named_modules() if isinstance(m, nn.Conv2d))
+
+
+def with_input_channels(stem: nn.Conv2d, channels: int) -> nn.Conv2d:
+    geometry: tuple = stem.kernel_size, stem.stride, stem.padding
+    return nn.Conv2d(channels, stem.out_channels, *geometry, bias=stem.bias is not None)
+
+
+def widen_filters(weight: Tensor, channels: int) -> Tensor:
+    """Pretrained first-layer filters for more input channels: the new ones start at zero."""
+    return nn.functional.pad(weight, (0, 0, 0, 0, 0, channels - weight.shape[1]))
+
+
+def _small(outputs: int, channels: int) -> nn.Module:
+    """Five convolutions, for images of 32 to 64 px."""
+    layers: list[nn.Module] = []
+    for width, stride in (32, 2), (48, 2), (64, 1), (96, 2), (128, 1):
+        layers += nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU(True)
+        channels = width
+    features = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return nn.Sequential(OrderedDict(features=features, fc=nn.Linear(channels, outputs)))

@@ -1,0 +1,100 @@
+"""Pretrained weights: all of a backbone's, or an error."""
+
+import re
+from pathlib import Path
+
+import torch
+import torchvision
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from mabn_fast.errors import UserError
+from mabn_fast.models.network import first_convolution, last_linear, widen_filters
+
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
+
+
+def load_weights(model: nn.Module, backbone: str, source: str) -> bool:
+    """Load a file, a torchvision weights name or a hub id. Returns whether its classifier fitted too."""
+    own, given = model.state_dict(), _read(backbone, source)
+    stem = f"{first_convolution(model)[0]}.weight"
+    if stem in given and given[stem].dim() == 4 and given[stem].shape[1] < own[stem].shape[1]:
+        given[stem] = widen_filters(given[stem], own[stem].shape[1])
+
+    classifier = [name for name in own if name.rpartition(".")[0] == last_linear(model)[0]]
+    has_classifier = all(name in given and given[name].shape == own[name].shape for name in classifier)
+    if not has_classifier:
+        given |= {name: own[name] for name in classifier}
+    # Older checkpoints lack the step counters, and we build Inception models without their side heads.
+    given = {name: t for name, t in own.items() if name.endswith("num_batches_tracked")} | given
+    given = {name: t for name, t in given.items() if not name.startswith(("aux1.", "aux2.", "AuxLogits."))}
+
+    faults = {
+        "missing": [name for name in own if name not in given],
+        "unexpected": [name for name in given if name not in own],
+        "of another shape": [name for name in own if name in given and given[name].shape != own[name].shape],
+    }
+    if any(faults.values()):
+        found = "; ".join(
+            f"{len(names)} {kind}, such as {names[0]}" for kind, names in faults.items() if names
+        )
+        raise UserError(f"The weights '{source}' don't fit {backbone}: {found}.")
+    model.load_state_dict(given)
+    return has_classifier
+
+
+def _read(backbone: str, source: str) -> dict[str, Tensor]:
+    path = Path(source).expanduser()
+    if path.is_file():
+        stored = _read_file(path)
+    elif path.suffix in _FILE_SUFFIXES or path.is_absolute() or path.exists() or source.startswith("."):
+        raise UserError(f"There is no weights file at {path}.")
+    elif "/" in source:
+        stored = _read_file(_from_hub(source))
+    else:
+        stored = _from_torchvision(backbone, source)
+    # Undo DataParallel's and torch.compile's prefixes, and the dots in torchvision's old DenseNet names.
+    return {
+        re.sub(r"^(module\.|_orig_mod\.)+|(?<=denselayer)(\d+\.(?:norm|conv))\.", r"\2", name): tensor
+        for name, tensor in stored.items()
+    }
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    try:
+        stored = (
+            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
+    except Exception as error:  # each kind of damage raises a different type
+        raise UserError(
+            f"{path} is damaged, or holds more than tensors, and loading it could run code. "
+            "Save the model's state_dict() instead."
+        ) from error
+    for key in "state_dict", "model_state_dict", "model":  # where training scripts put the weights
+        if isinstance(stored, dict) and isinstance(stored.get(key), dict):
+            stored = stored[key]
+    if not isinstance(stored, dict) or not all(isinstance(value, Tensor) for value in stored.values()):
+        raise UserError(f"{path} holds no state dict.")
+    return stored
+
+
+def _from_hub(repository: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, "model.safetensors"))
+    except Exception as error:  # the hub's errors share no base class
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"'{repository}' is no file, and the model hub didn't supply it: {reason}") from error
+
+
+def _from_torchvision(backbone: str, name: str) -> dict[str, Tensor]:
+    choices = {} if backbone == "small" else torchvision.models.get_model_weights(backbone).__members__
+    weights = choices.get(name.rpartition(".")[2].upper())
+    if weights is None:
+        expected = ", ".join(["none", *choices])
+        raise UserError(f"Unknown weights '{name}' for {backbone}. Expected {expected}, a file or a hub id.")
+    try:
+        return dict(weights.get_state_dict(weights_only=True, check_hash=True))
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"Can't download {weights.url} ({error}). Give --weights a file instead.") from error

@@ -1,0 +1,16 @@
+"""Train a model on source domains, adapt it to each test domain, and score it."""
+
+import sys
+
+from mabn_fast.experiment.arguments import parse_settings
+from mabn_fast.experiment.command import exit_status, reuse_freed_memory
+from mabn_fast.experiment.training import run
+
+
+def main(argv: list[str] | None = None) -> int:
+    reuse_freed_memory()
+    return exit_status(lambda: run(parse_settings(argv)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
