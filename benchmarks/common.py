@@ -1,0 +1,75 @@
+"""Models, checks and floors that several benchmarks share."""
+
+import torch
+import torchvision
+from torch.utils._python_dispatch import TorchDispatchMode
+
+LAYOUTS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
+
+
+def resnet(name, device, layout="channels-last"):
+    """The same weights at every call, with statistics and gains that keep activations in a trained range."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model = torchvision.models.get_model(name, num_classes=100)
+        for module_name, module in model.named_modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1.0
+                if module_name.endswith("bn3" if name == "resnet50" else "bn2"):
+                    module.weight.data.fill_(0.2)
+        with torch.no_grad():
+            model(torch.randn(8, 3, 64, 64))
+    return model.eval().requires_grad_(False).to(device, memory_format=LAYOUTS[layout])
+
+
+def images(count, size, device, layout="channels-last", seed=0):
+    pixels = torch.randn(count, 3, size, size, generator=torch.Generator().manual_seed(seed))
+    return pixels.to(device).contiguous(memory_format=LAYOUTS[layout])
+
+
+def affine_names(model):
+    """The names of gamma and beta, in the order of the flattened affine table."""
+    layers = [name for name, module in model.named_modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    return [f"{layer}.{kind}" for kind in ("weight", "bias") for layer in layers]
+
+
+def assert_same(ours, theirs, tolerance):
+    """By norm: among millions of ReLUs a few flip with rounding, so single entries may differ."""
+    error = (ours.double() - theirs.double()).norm() / theirs.double().norm()
+    assert error < tolerance, f"the two sides differ by {error:.2e}"
+
+
+def convolutions_of(function):
+    """Runs `function`. Returns one that does only its convolutions: the floor for any BN kernel."""
+    calls, stand_ins = [], {}
+
+    def stand_in(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        key = value.shape, value.stride(), value.dtype
+        if key not in stand_ins:
+            stand_ins[key] = torch.randn_like(value.detach())
+        return stand_ins[key]
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
+                calls.append((op, [stand_in(value) for value in args]))
+            return op(*args, **(kwargs or {}))
+
+    with Recorder():
+        function()
+    assert calls
+
+    def replay():
+        for op, args in calls:
+            op(*args)
+
+    return replay
+
+
+def listed(seconds):
+    return ", ".join(
+        f"{name} {value:.2f} s" if value >= 1 else f"{name} {value * 1e3:.3g} ms"
+        for name, value in seconds.items()
+    )

@@ -1,0 +1,115 @@
+"""Times our code beside its rivals in the same run, and ends with one table of ratios."""
+
+import platform
+import time
+from pathlib import Path
+from statistics import median
+
+import pytest
+import torch
+
+from mabn_fast.engine.allocator import reuse_freed_memory
+
+ROWS = []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="cpu or cuda")
+    parser.addoption(
+        "--quick", action="store_true", help="tiny sizes: checks the benchmarks, measures nothing"
+    )
+    parser.addoption("--ratios", type=Path, help="save the table of ratios here, after each benchmark")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    reuse_freed_memory()  # for both sides
+    torch.backends.cudnn.benchmark = True
+    return torch.device(request.config.getoption("--device"))
+
+
+@pytest.fixture(scope="session")
+def quick(request):
+    return request.config.getoption("--quick")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def race(benchmark, device, quick):
+    """race({"ours": f, ...}, rounds) gives each function's median seconds.
+
+    They take turns, so that drift in the machine's speed falls on all alike. Each must have run once before.
+    """
+
+    def run(contenders, rounds):
+        seconds = {name: [] for name in contenders}
+        first, *rest = contenders
+
+        def timed(*names):
+            for name in names:
+                seconds[name].append(_seconds(contenders[name], device))
+
+        rounds = 1 if quick else max(rounds, 10) if device.type == "cuda" else rounds
+        benchmark.pedantic(lambda: timed(first), setup=lambda: timed(*rest), rounds=rounds)
+        if benchmark.disabled:
+            timed(*rest)
+        benchmark.extra_info["seconds"] = medians = {name: median(each) for name, each in seconds.items()}
+        return medians
+
+    return run
+
+
+@pytest.fixture
+def record(request):
+    """record(work, ratio, detail) adds a row to the table."""
+
+    def add(work, ratio, detail):
+        ROWS.append(f"| {work} | {ratio} | {detail} |")
+        if path := request.config.getoption("--ratios"):
+            path.write_text("\n".join(_table(request.config)) + "\n")
+
+    return add
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if ROWS:
+        terminalreporter.section("ratios")
+        terminalreporter.write_line("\n".join(_table(config)))
+
+
+def _seconds(function, device):
+    if device.type != "cuda":
+        start = time.perf_counter()
+        function()
+        return time.perf_counter() - start
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.empty(1 << 28, dtype=torch.uint8, device=device).zero_()  # larger than L2, which it leaves cold
+    start.record()
+    function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def _table(config):
+    if config.getoption("--device") == "cpu":
+        info = Path("/proc/cpuinfo")
+        names = (
+            [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+        )
+        name = names[0].partition(": ")[2] if names else platform.machine()
+        hardware = f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    else:
+        hardware = torch.cuda.get_device_name(config.getoption("--device"))
+    warning = " (--quick: these figures mean nothing)" if config.getoption("--quick") else ""
+    return [
+        f"{hardware}, torch {torch.__version__}{warning}",
+        "",
+        "| Work | Ratio | Measured |",
+        "|---|---|---|",
+        *ROWS,
+    ]

@@ -1,0 +1,103 @@
+"""The second-order meta-step of meta_step.py: time, memory, and the distance to its floor."""
+
+import json
+import subprocess
+import sys
+
+import meta_step
+import pytest
+import torch
+from common import LAYOUTS, assert_same, convolutions_of, listed
+from meta_step import our_step, stock_step
+
+from mabn_fast.engine.graphs import Graphed
+
+WORK = "ResNet-50 meta-step"
+TOLERANCE = 0.03  # two stock layouts differ by about 1% in fp32; the tests compare in float64
+
+
+def test_on_a_cpu(race, record, device, quick):
+    if device.type != "cpu":
+        pytest.skip("not a CPU")
+    ours = our_step(device, "channels-last", quick)
+    stock = {f"stock {layout}": stock_step(device, layout, quick) for layout in LAYOUTS}
+    gradient = ours()
+    for step in stock.values():
+        assert_same(gradient, step(), TOLERANCE)
+    seconds = race({"ours": ours, "convolutions": convolutions_of(ours)} | stock, rounds=2)
+    best = min(stock, key=seconds.get)
+    record(
+        f"{WORK}, freed memory reused on both sides",
+        f"{seconds[best] / seconds['ours']:.2f}x stock; {seconds['ours'] / seconds['convolutions']:.2f} of its floor",
+        listed(seconds),
+    )
+
+    plain = in_fresh_process("stock", best.removeprefix("stock "), quick)
+    lean = in_fresh_process("ours", "channels-last", quick)
+    record(
+        f"{WORK}, default allocator on both sides",
+        f"{plain['seconds'] / lean['seconds']:.2f}x stock",
+        listed({"ours": lean["seconds"], best: plain["seconds"]}),
+    )
+    record(
+        f"{WORK}, as our command runs it against a plain script",
+        f"{plain['seconds'] / seconds['ours']:.2f}x stock",
+        f"of which the allocator gives {plain['seconds'] / seconds[best]:.2f}x",
+    )
+    record_memory(record, lean["bytes"], plain["bytes"])
+
+
+def test_in_bf16(race, record, device, quick):
+    if device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported():
+        pytest.skip("this CPU has no bf16 arithmetic")
+    full = our_step(device, "channels-last", quick)
+    half = torch.autocast(device.type, torch.bfloat16)(full)
+    stock_half = torch.autocast(device.type, torch.bfloat16)(stock_step(device, "channels-last", quick))
+    exact = full()
+    ours, theirs = (float((step() - exact).norm() / exact.norm()) for step in (half, stock_half))
+    assert ours < 1.5 * theirs
+    seconds = race({"bf16": half, "fp32": full}, rounds=2)
+    detail = f"{listed(seconds)}; gradient error {ours:.1%}, stock bf16's {theirs:.1%}"
+    record(f"{WORK} in bf16", f"{seconds['fp32'] / seconds['bf16']:.2f}x our fp32", detail)
+
+
+def test_on_a_gpu(race, record, device, quick):
+    if device.type != "cuda":
+        pytest.skip("not a GPU")
+    steps = {"ours": our_step(device, "channels-last", quick)}
+    steps |= {f"stock {layout}": stock_step(device, layout, quick) for layout in LAYOUTS}
+    gradient, peaks = steps["ours"](), {}
+    for name, step in steps.items():
+        step()  # cuDNN's search takes memory of its own
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        assert_same(gradient, step(), 3 * TOLERANCE)  # convolutions are in TF32
+        peaks[name] = torch.cuda.max_memory_allocated(device) - before
+    graphed = {f"{name} graphed": Graphed(step, device=device) for name, step in steps.items()}
+    for name, step in steps.items():
+        assert_same(graphed[f"{name} graphed"](), step(), TOLERANCE)
+
+    seconds = race(graphed | steps, rounds=10)
+    eager, replayed = (
+        min(seconds[f"stock {layout}{form}"] for layout in LAYOUTS) for form in ("", " graphed")
+    )
+    ours = seconds["ours graphed"]
+    record(
+        f"{WORK}, graphed",
+        f"{eager / ours:.2f}x stock eager, {replayed / ours:.2f}x stock graphed",
+        listed(seconds),
+    )
+    record_memory(record, peaks.pop("ours"), min(peaks.values()))
+
+
+def in_fresh_process(side, layout, quick):
+    command = [sys.executable, meta_step.__file__, side, layout, "quick" if quick else "full"]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def record_memory(record, ours, stock):
+    record(
+        f"{WORK}, peak memory",
+        f"{ours / stock:.0%} of stock",
+        f"ours {ours / 1e9:.2f} GB, stock {stock / 1e9:.2f} GB",
+    )
