@@ -12,7 +12,13 @@ DEMO: dict[str, Any] = {
 }
 
 # The rates and epochs of the MABN paper are the settings' own defaults.
-_MABN = {"method": "mabn", "weights": "IMAGENET1K_V1", "joint_lr": 1e-4, "schedule": "plateau"}
+_MABN = {
+    "method": "mabn",
+    "weights": "IMAGENET1K_V1",
+    "joint_lr": 1e-4,
+    "schedule": "plateau",
+    "refresh_batches": 0,
+}
 _INVARNORM = {
     "method": "invarnorm",
     "backbone": "resnet18",
@@ -26,6 +32,7 @@ _INVARNORM = {
     "batch_domains": 3,
     "joint_steps": 4000,
     "flip": True,
+    "refresh_batches": 0,
 }
 
 PRESETS: dict[str, dict[str, Any]] = {

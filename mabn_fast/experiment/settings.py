@@ -50,6 +50,8 @@ class Core:
     meta_epochs: float = 10
     validations: int | None = None
     """How often a stage is validated. Default: once an epoch, and from 4 to 20 times."""
+    refresh_batches: int = 20
+    """Source batches that measure batch norm's statistics afresh before each joint validation; 0 for none."""
     seed: int = 0
     precision: Literal["fp32", "bf16"] = "fp32"
     """For training. Evaluation is in fp32."""

@@ -12,6 +12,7 @@ from mabn_fast import engine
 from mabn_fast.data import Batch, Dataset, Draw, training_batches
 from mabn_fast.experiment.display import Display
 from mabn_fast.experiment.evaluation import Condition, Evaluator
+from mabn_fast.experiment.refresh import refresh_statistics
 from mabn_fast.experiment.run_folder import RunFolder
 from mabn_fast.experiment.scoring import validate
 from mabn_fast.experiment.settings import Settings
@@ -37,6 +38,7 @@ def build_stage(name: str, updates: list[Update], steps: int, evaluator: Evaluat
         evaluator.settings,
         evaluator.world,
     )
+    method.add_up = world.add_up
     draws = [Draw(u.groups, u.size, u.by_domain, support=u.support) for u in updates]
     joined = {update: _engine_update(update, method, dataset) for update in updates}
 
@@ -58,13 +60,19 @@ def build_stage(name: str, updates: list[Update], steps: int, evaluator: Evaluat
     selects = name == "joint" or (name == "meta" and method.selects_meta_step)
     epochs = steps * updates[0].groups * updates[0].size // len(dataset.splits["train"])
     schedule = settings.schedule if name == "joint" else method.meta_schedule
+
+    def validation() -> tuple[float, float]:
+        if name == "joint":
+            refresh_statistics(evaluator, draws[0])
+        return validate(evaluator, condition)
+
     return engine.Stage(
         name,
         steps,
         method,
         [joined[update] for update in updates],
         batches,
-        validate=partial(validate, evaluator, condition) if selects else None,
+        validate=validation if selects else None,
         validate_every=math.ceil(steps / (settings.validations or min(max(epochs, 4), 20))),
         halve_on_plateau=schedule == "plateau",
         decay=partial(_cosine, steps) if schedule == "cosine" else None,

@@ -1,4 +1,4 @@
-"""ARM-BN (Zhang et al., 2021): normalise each domain's chunk by its own statistics, in training and at test."""
+"""ARM-BN (Zhang et al., 2021): normalise a domain's chunk by its own statistics, in training and at test."""
 
 from torch import Tensor
 
@@ -21,6 +21,9 @@ class ArmBn(Method):
         outputs, statistics = with_batch_statistics(self.network, tables, batch.group, batch.augmented())
         track_average(self.network, statistics)  # only for use without adaptation
         return self.task.losses(outputs, batch.labels).mean()
+
+    def observe(self, batch: Batch) -> None:
+        self.joint_loss(batch)
 
     def adapt(self, support: Batch) -> Site:
         return adabn(self.network, support)

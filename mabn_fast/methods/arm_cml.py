@@ -35,6 +35,9 @@ class ArmCml(Method):
         contexts = self._contexts(images, batch).index_select(0, batch.group)
         return self.task.losses(self.network(torch.cat([images, contexts], dim=1)), batch.labels).mean()
 
+    def observe(self, batch: Batch) -> None:
+        self.joint_loss(batch)
+
     def adapt(self, support: Batch) -> Site:
         return {"context": self._contexts(support.plain(), support)}
 

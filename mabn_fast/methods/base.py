@@ -62,6 +62,7 @@ class Method(nn.Module):
         self.network, self.task, self.options = network, task, options
         self.plain_network = True  # `network` alone, as an ordinary model, gives the unadapted predictions
         self.serves_tables = True  # it is plain, and a site is one row of its affine table
+        self.add_up: Callable[[Tensor], None] = lambda tensor: None  # sums in place over a job's processes
 
     def joint_updates(self) -> list[Update]:
         return [self.joint_update(self.joint_loss)]
@@ -78,6 +79,10 @@ class Method(nn.Module):
 
     def joint_loss(self, batch: Batch) -> Tensor:
         return self.task.losses(self.network(batch.augmented()), batch.labels).mean()
+
+    def observe(self, batch: Batch) -> None:
+        """A forward pass that updates the running statistics as a joint step does, and nothing else."""
+        self.network(batch.augmented())
 
     def adapt(self, support: Batch) -> Site:
         """One site for each group, stacked. Changes nothing in the method."""

@@ -1,4 +1,4 @@
-"""DSBN (Chang et al., 2019): one whole batch norm for each source domain. Unseen ones average the branches."""
+"""DSBN (Chang et al., 2019): a whole batch norm for each source domain. Unseen ones average them."""
 
 from functools import partial
 from typing import Any
@@ -13,8 +13,6 @@ from mabn_fast.methods.statistics import Pair, stacked, stored_statistics
 from mabn_fast.models.auxiliary import Batch
 from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import affine_layers, affine_table, overridden, split_tables
-
-MOMENTUM = 0.1
 
 
 class Dsbn(Method):
@@ -33,9 +31,13 @@ class Dsbn(Method):
     def joint_loss(self, batch: Batch) -> Tensor:
         sources = batch.domains[:: batch.size]
         outputs, seen = self._branches(batch.augmented(), batch.group, sources)
-        running = self.statistics.index_select(0, sources).lerp(stacked(seen).detach(), MOMENTUM)
+        momentum = affine_layers(self.network)[0].momentum or 0.0
+        running = self.statistics.index_select(0, sources).lerp(stacked(seen).detach(), momentum)
         self.statistics.index_copy_(0, sources, running)
         return self.task.losses(outputs, batch.labels).mean()
+
+    def observe(self, batch: Batch) -> None:
+        self.joint_loss(batch)
 
     def predict(self, images: Tensor, site: Site | None = None) -> Tensor:
         sources = torch.arange(self.task.sources, device=images.device).split(1)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mabn_fast import convert
 from mabn_fast.methods.base import Method, Site, Task, Update, group_means
 from mabn_fast.methods.options import Options
-from mabn_fast.methods.scopes import SCOPES, Losses, Scope
+from mabn_fast.methods.scopes import SCOPES, Finish, Losses, Scope
 from mabn_fast.models.auxiliary import Auxiliary, Batch
 from mabn_fast.models.byol import Byol
 from mabn_fast.models.mae import MaskedAutoencoder
@@ -33,17 +33,22 @@ class Mabn(Method):
 
     def meta_loss(self, episodes: Batch) -> Tensor:
         support, query = episodes.split(self.options.support)
-        adapted = self._inner_loop(self.scope.start(episodes.groups), support, not self.options.first_order)
-        main, self_supervised = self.scope.on_query(adapted, query)
+        start = self.scope.start(episodes.groups)
+        adapted, finish = self._inner_loop(start, support, second_order=not self.options.first_order)
+        main, self_supervised = self.scope.on_query(finish(adapted), query)
         return group_means(main + self.options.auxiliary_weight * self_supervised, query).sum()  # Eq. 4
 
-    def adapt(self, support: Batch) -> Site:
+    def adapt(self, support: Batch, fold_statistics: bool = True) -> Site:
+        """Without `fold_statistics`, the table is for use with batch statistics, not the stored ones."""
         with torch.enable_grad():
             start = [value.detach().requires_grad_() for value in self.scope.start(support.groups)]
-            adapted = self._inner_loop(start, support, second_order=False)
+            adapted, finish = self._inner_loop(start, support, second_order=False)
+        adapted = finish(adapted) if fold_statistics else adapted
         return self.scope.site([value.detach() for value in adapted])
 
-    def _inner_loop(self, values: list[Tensor], support: Batch, second_order: bool) -> list[Tensor]:
+    def _inner_loop(
+        self, values: list[Tensor], support: Batch, second_order: bool
+    ) -> tuple[list[Tensor], Finish]:
         for _ in range(self.options.inner_steps):
             (_, self_supervised), finish = self.scope.on_support(values, support)
             # A domain's loss depends on its own values alone, so the sum's gradient holds every domain's.
@@ -52,7 +57,10 @@ class Mabn(Method):
                 loss, values, create_graph=second_order, retain_graph=True, materialize_grads=True
             )
             values = [v - self.options.inner_lr * g for v, g in zip(values, gradients, strict=True)]  # Eq. 3
-        return finish(values)
+        return values, finish
+
+    def observe(self, batch: Batch) -> None:
+        self.joint_loss(batch)
 
     def joint_updates(self) -> list[Update]:
         trained = [*self.network.parameters(), *self.auxiliary.head.parameters()]
@@ -63,7 +71,7 @@ class Mabn(Method):
             self.network.eval()
             return self.auxiliary(self.network.backbone, batch)[1].mean()
 
-        self.auxiliary.follow(self.network.backbone, rate=1.0)
+        self.auxiliary.catch_up(self.network.backbone)
         return [replace(self.joint_update(loss, self.auxiliary.head.parameters()), after=self._follow)]
 
     def meta_updates(self) -> list[Update]:

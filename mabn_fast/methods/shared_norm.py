@@ -1,4 +1,4 @@
-"""One batch norm for all domains, optionally mixed with instance statistics: the base of erm and invarnorm."""
+"""One batch norm for all domains, optionally mixed with instance statistics: erm, and InvarNorm's base."""
 
 from functools import partial
 from typing import Any, Literal
@@ -35,6 +35,9 @@ class SharedNorm(Method):
         )
         track_average(self.network, statistics)
         return self.task.losses(outputs, batch.labels).mean(), statistics
+
+    def observe(self, batch: Batch) -> None:
+        self.joint_loss(batch)
 
     def predict(self, images: Tensor, site: Site | None = None) -> Tensor:
         if self.scores is None:
