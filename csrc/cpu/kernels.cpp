@@ -74,8 +74,9 @@ void compute(const Backward& job) {
   const auto totals = sweep<T, A>(job.problem, job.dweight, on_cache_lines(job.dx, job.dresidual), [=] BODY(at) {
     const auto g = at.masked(job.mask, at.read(job.dy));
     const auto centred = at.read(job.x) - at.coefficient(mean);
+    const auto sloped = job.p.data ? centred : decltype(centred){};  // or an infinite x gives 0 * inf
     if (job.dx)
-      at.write(job.dx, shifted ? pulled_back(g, at.coefficient(scale), centred, at.coefficient(slope), at.coefficient(q))
+      at.write(job.dx, shifted ? pulled_back(g, at.coefficient(scale), sloped, at.coefficient(slope), at.coefficient(q))
                                : g * at.coefficient(scale));
     if (job.dresidual) at.write(job.dresidual, g);
     return Terms<std::decay_t<decltype(g)>>{g * centred, g};
@@ -95,7 +96,7 @@ void compute(const DoubleBackward& job) {
   const auto totals = sweep<T, A>(job.problem, job.d_weight, on_cache_lines(job.d_dy, job.d_x), [=] BODY(at) {
     const auto g = at.masked(job.mask, at.read(job.dy)), u = at.read(job.u);
     if (job.d_dy) {
-      const auto centred = at.read(job.x) - at.coefficient(mean);
+      const auto centred = at.read(job.p.data ? job.x : nullptr) - at.coefficient(mean);
       const auto pulled = pulled_back(u, at.coefficient(scale), centred, at.coefficient(slope), at.coefficient(q));
       at.write(job.d_dy, at.masked(job.mask, pulled + at.read(job.v)));
     }
