@@ -23,12 +23,16 @@ _LOG_LINES = 100
 
 def with_steps(settings: Settings, dataset: Dataset) -> Settings:
     """Turn epochs into steps, where steps weren't given."""
-    images, episode = len(dataset.splits["train"]), settings.support + settings.query
-    steps: dict[str, Any] = {
+    steps = steps_from_epochs(settings, len(dataset.splits["train"]))
+    return replace(settings, **{name: n for name, n in steps.items() if getattr(settings, name) is None})
+
+
+def steps_from_epochs(settings: Settings, images: int) -> dict[str, Any]:
+    episode = settings.support + settings.query
+    return {
         "joint_steps": math.ceil(settings.joint_epochs * images / settings.batch_size),
         "meta_steps": math.ceil(settings.meta_epochs * images / (settings.meta_batch * episode)),
     }
-    return replace(settings, **{name: n for name, n in steps.items() if getattr(settings, name) is None})
 
 
 def build_stage(name: str, updates: list[Update], steps: int, evaluator: Evaluator) -> engine.Stage:
@@ -56,7 +60,7 @@ def build_stage(name: str, updates: list[Update], steps: int, evaluator: Evaluat
         )
 
     adapts = name == "meta" or method.adapts_on == "batch"
-    condition = replace(evaluator.matched(), tent=False) if adapts else Condition()
+    condition = evaluator.matched(tent=False) if adapts else Condition()
     selects = name == "joint" or (name == "meta" and method.selects_meta_step)
     epochs = steps * updates[0].groups * updates[0].size // len(dataset.splits["train"])
     schedule = settings.schedule if name == "joint" else method.meta_schedule

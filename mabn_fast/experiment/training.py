@@ -183,6 +183,7 @@ class Run:
             "backend": self.backend.name,
             "dataset": self.dataset.name,
             "metric": self.dataset.metric,
+            "train_images": len(self.dataset.splits["train"]),
             "sees_test_batch": method.adapts_on == "batch" or settings.tent != "off",
             **{split: each.main for split, each in scores.items()},
             "details": {split: each.details() for split, each in scores.items()},
