@@ -12,11 +12,14 @@ from mabn_fast.engine.stage import Tensors, Update
 
 ALIGNMENT = 4  # in elements: the fused GPU kernels use 16-byte accesses only on aligned tensors
 
+Moments = dict[tuple[str, Tensor], Tensors]  # by kind of optimiser and parameter
+
 
 class Optimizer:
     """One update's optimiser. Its gradients and loss are views of `flat`, which ranks reduce in one call."""
 
-    def __init__(self, update: Update) -> None:
+    def __init__(self, update: Update, moments: Moments) -> None:
+        """Updates that are given the same `moments` share the state of any parameter they have in common."""
         groups = [(group, rate) for group, rate in update.parameters if group]
         self.kind = update.optimizer
         self.parameters = [parameter for group, _ in groups for parameter in group]
@@ -32,11 +35,8 @@ class Optimizer:
             for piece, parameter in zip(pieces, self.parameters, strict=True)
         ]
 
-        # With zero momentum to begin with, SGD's first step needs no special case.
-        self._slots = {"momentum": [torch.zeros_like(parameter) for parameter in self.parameters]}
-        if self.kind == "adam":
-            self._slots["square"] = [torch.zeros_like(parameter) for parameter in self.parameters]
-            self._slots["step"] = [first.new_zeros((), dtype=torch.float32) for _ in self.parameters]
+        each = [moments.setdefault((self.kind, p), _fresh_moments(self.kind, p)) for p in self.parameters]
+        self._slots = {name: [own[name] for own in each] for name in each[0]}
 
         ends = list(accumulate(len(group) for group, _ in groups))
         self._groups = [slice(start, end) for start, end in pairwise([0, *ends])]
@@ -65,6 +65,14 @@ class Optimizer:
                 sgd(*tensors, momentum=0.9, dampening=0.0, nesterov=False, **options)
         # The fused kernels leave versions alone, which would hide the change from any cache of a weight.
         torch.autograd.graph.increment_version(self.parameters)
+
+
+def _fresh_moments(kind: str, parameter: Tensor) -> Tensors:
+    moments = {"momentum": torch.zeros_like(parameter)}  # from zero, SGD's first step needs no special case
+    if kind == "adam":
+        moments["square"] = torch.zeros_like(parameter)
+        moments["step"] = parameter.new_zeros((), dtype=torch.float32)
+    return moments
 
 
 def _check(kind: str, parameters: list[Tensor]) -> None:

@@ -36,7 +36,8 @@ class Stage:
     model: nn.Module
     """Its state_dict is all the state besides the optimisers'."""
     updates: list[Update]
-    """Run in order at each step, each on its own batch. One that is listed twice has one optimiser."""
+    """Run in order at each step, each on its own batch. As in one torch optimiser, a parameter has the same
+    moments in all of them: with its own, Adam would cancel the weight of each update's loss."""
     batches: Callable[[int], Iterator[list[Tensors]]]
     """Given the number of steps done, yields this rank's host batches for each further step, one for each
     entry of `updates`. A step's batches depend on its number alone."""

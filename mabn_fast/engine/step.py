@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mabn_fast.engine.failures import explain_out_of_memory
-from mabn_fast.engine.optimizer import Optimizer
+from mabn_fast.engine.optimizer import Moments, Optimizer
 from mabn_fast.engine.stage import Stage, Tensors, Update
 from mabn_fast.engine.world import World
 
@@ -20,7 +20,8 @@ class Step:
         self._updates, self._world, self._micro_batch = stage.updates, world, micro_batch
         self._bf16 = {"fp32": False, "bf16": True}[precision]
         self._parameters = list(stage.model.parameters())
-        self._optimizers = {update: Optimizer(update) for update in dict.fromkeys(stage.updates)}
+        moments: Moments = {}
+        self._optimizers = {update: Optimizer(update, moments) for update in dict.fromkeys(stage.updates)}
         for optimizer in self._optimizers.values():
             if not set(optimizer.parameters) <= set(self._parameters):
                 raise ValueError(
