@@ -23,12 +23,8 @@ def save_features(evaluator: Evaluator, split: str, path: Path) -> None:
 
     with method.network.classifier.register_forward_pre_hook(lambda _, inputs: latest.append(inputs[0])):
         for pixels in evaluator.images(chosen):
-            sites = (
-                method.adapt(evaluator.as_support(pixels[None, : settings.support]))
-                if method.adapts_on
-                else {}
-            )
-            site = {name: values[0] for name, values in sites.items()} or None
+            support = pixels[None, : settings.support]
+            site = evaluator.adapted(method.adapt, support)[0] if method.adapts_on else None
             for chunk in pixels.split(settings.batch_size):
                 for name, own in ("before", None), ("after", site):
                     method.predict(normalise(chunk.to(evaluator.world.device), dataset.preprocessing), own)

@@ -13,6 +13,7 @@ from mabn_fast.data import Batch, Dataset, normalise, row_batches, unlabeled
 from mabn_fast.engine import Graphed, World, explain_out_of_memory
 from mabn_fast.experiment.settings import Settings
 from mabn_fast.methods.base import Method, Site
+from mabn_fast.methods.mabn import Mabn
 from mabn_fast.methods.tent import TentStream
 from mabn_fast.nn.affine import affine_table
 
@@ -44,11 +45,14 @@ class Evaluator:
         self.workers = workers
         self._graphs: dict[tuple[Adapt, torch.Size], Graphed] = {}
 
-    def matched(self, support: int | None = None) -> Condition:
-        """The method's own way of meeting a new domain."""
-        kind, tent = self.method.adapts_on, self.settings.tent != "off"
+    def matched(self, tent: bool = True) -> Condition:
+        """The method's own way of meeting a new domain, followed by TENT if the settings ask for it."""
+        kind, tent = self.method.adapts_on, tent and self.settings.tent != "off"
         source: Literal["own", "batch"] = "batch" if kind == "batch" else "own"
-        return Condition(self.method.adapt if kind else None, source, support or self.settings.support, tent)
+        adapt = self.method.adapt if kind else None
+        if isinstance(self.method, Mabn) and tent and self.settings.tent == "batch":
+            adapt = self.method.adapt_for_batch_statistics
+        return Condition(adapt, source, self.settings.support, tent)
 
     @torch.no_grad()
     def run(
@@ -91,10 +95,6 @@ class Evaluator:
     def images(self, chunks: list[Tensor]) -> Iterator[Tensor]:
         return row_batches(self.dataset, chunks, workers=self.workers, pin=self.world.device.type == "cuda")
 
-    def as_support(self, images: Tensor) -> Batch:
-        """From [groups, size, C, H, W]."""
-        return Batch(unlabeled(images.to(self.world.device), self.settings.seed), self.dataset.preprocessing)
-
     def _supports(
         self, domains: dict[int, Tensor], mine: list[int], condition: Condition
     ) -> dict[int, Tensor]:
@@ -122,19 +122,20 @@ class Evaluator:
             rows for _, alike in groupby(supports, len) for rows in torch.stack(list(alike)).split(at_once)
         ]
         for rows, images in zip(passes, self.images([rows.flatten() for rows in passes]), strict=True):
-            tensors = unlabeled(images.unflatten(0, rows.shape), self.settings.seed)
-            usual = rows.shape[1] == self.settings.support  # an odd size would not repay its capture
-            sites = self._graphed(condition.adapt, rows.shape, usual)(tensors)
-            yield from ({name: values[i] for name, values in sites.items()} for i in range(len(rows)))
+            yield from self.adapted(condition.adapt, images.unflatten(0, rows.shape))
 
-    def _graphed(self, adapt: Adapt, shape: torch.Size, capture: bool) -> Graphed:
+    def adapted(self, adapt: Adapt, images: Tensor) -> list[Site]:
+        """A site for each group of [groups, size, C, H, W]."""
+        shape = images.shape[:2]
         if (adapt, shape) not in self._graphs:
             self._graphs[adapt, shape] = Graphed(
                 lambda tensors: adapt(Batch(tensors, self.dataset.preprocessing)),
                 device=self.world.device,
-                enabled=self.settings.graphs and capture,
+                # An odd size would not repay its capture.
+                enabled=self.settings.graphs and shape[1] == self.settings.support,
             )
-        return self._graphs[adapt, shape]
+        sites = self._graphs[adapt, shape](unlabeled(images, self.settings.seed))
+        return [{name: values[group] for name, values in sites.items()} for group in range(len(images))]
 
     def _predictor(self, site: Site | None, condition: Condition) -> Callable[[Tensor], Tensor]:
         method, settings = self.method, self.settings
@@ -145,9 +146,7 @@ class Evaluator:
         def predict(pixels: Tensor) -> Tensor:
             images, own = normalise(pixels, self.dataset.preprocessing), site
             if condition.adapt is not None and condition.source == "batch":
-                own = {
-                    name: values[0] for name, values in condition.adapt(self.as_support(pixels[None])).items()
-                }
+                (own,) = self.adapted(condition.adapt, pixels[None])
             return stream(images) if stream else method.predict(images, own)
 
         return predict

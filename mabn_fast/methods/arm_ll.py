@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mabn_fast.methods.base import Method, Site, Task, Update
 from mabn_fast.methods.options import Options
@@ -39,6 +40,7 @@ class ArmLl(Method):
 
     @torch.enable_grad()
     def _step(self, weights: Site, images: Tensor, create_graph: bool) -> Site:
-        loss = self.critic(self.predict(images, weights)).norm()
+        with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
+            loss = self.critic(self.predict(images, weights)).norm()
         gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=create_graph)
         return {name: w - INNER_LR * g for (name, w), g in zip(weights.items(), gradients, strict=True)}

@@ -23,6 +23,9 @@ class GroupDro(Method):
 
     def joint_loss(self, batch: Batch) -> Tensor:
         losses = group_means(self.task.losses(self.network(batch.augmented()), batch.labels), batch)
+        # Each process has some of every domain's images, and all must arrive at the same weights.
+        totals = batch.size * torch.stack([losses.detach(), torch.ones_like(losses)]).to(self.scores.dtype)
+        self.add_up(totals)
         domains = batch.domains[:: batch.size]
-        self.scores.index_add_(0, domains, losses.detach().to(self.scores.dtype), alpha=STEP_SIZE)
+        self.scores.index_add_(0, domains, totals[0] / totals[1], alpha=STEP_SIZE)
         return (self.scores.softmax(0).index_select(0, domains) * losses).sum()

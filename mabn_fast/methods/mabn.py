@@ -38,13 +38,18 @@ class Mabn(Method):
         main, self_supervised = self.scope.on_query(finish(adapted), query)
         return group_means(main + self.options.auxiliary_weight * self_supervised, query).sum()  # Eq. 4
 
-    def adapt(self, support: Batch, fold_statistics: bool = True) -> Site:
-        """Without `fold_statistics`, the table is for use with batch statistics, not the stored ones."""
-        with torch.enable_grad():
-            start = [value.detach().requires_grad_() for value in self.scope.start(support.groups)]
-            adapted, finish = self._inner_loop(start, support, second_order=False)
-        adapted = finish(adapted) if fold_statistics else adapted
-        return self.scope.site([value.detach() for value in adapted])
+    def adapt(self, support: Batch) -> Site:
+        values, finish = self._adapted(support)
+        return self.scope.site([value.detach() for value in finish(values)])
+
+    def adapt_for_batch_statistics(self, support: Batch) -> Site:
+        """With no statistics folded in, as whoever normalises each batch would correct for them twice."""
+        return self.scope.site([value.detach() for value in self._adapted(support)[0]])
+
+    @torch.enable_grad()
+    def _adapted(self, support: Batch) -> tuple[list[Tensor], Finish]:
+        start = [value.detach().requires_grad_() for value in self.scope.start(support.groups)]
+        return self._inner_loop(start, support, second_order=False)
 
     def _inner_loop(
         self, values: list[Tensor], support: Batch, second_order: bool

@@ -15,6 +15,7 @@ from mabn_fast.nn.affine import affine_call, affine_layers, affine_table
 from mabn_fast.nn.batch_norm import FusedBatchNorm
 
 Losses = tuple[Tensor, Tensor]  # each image's main and self-supervised loss
+Finish = Callable[[list[Tensor]], list[Tensor]]
 
 
 class Scope(Protocol):
@@ -24,9 +25,7 @@ class Scope(Protocol):
 
     def start(self, groups: int) -> list[Tensor]: ...
 
-    def on_support(
-        self, values: list[Tensor], batch: Batch
-    ) -> tuple[Losses, Callable[[list[Tensor]], list[Tensor]]]:
+    def on_support(self, values: list[Tensor], batch: Batch) -> tuple[Losses, Finish]:
         """The losses, and what turns adapted values into ones for other images of the same domains."""
 
     def on_query(self, values: list[Tensor], batch: Batch) -> Losses: ...
@@ -48,9 +47,7 @@ class Affine:
     def start(self, groups: int) -> list[Tensor]:
         return [affine_table(self.model).expand(groups, -1, -1)]
 
-    def on_support(
-        self, values: list[Tensor], batch: Batch
-    ) -> tuple[Losses, Callable[[list[Tensor]], list[Tensor]]]:
+    def on_support(self, values: list[Tensor], batch: Batch) -> tuple[Losses, Finish]:
         return self.on_query(values, batch), list
 
     def on_query(self, values: list[Tensor], batch: Batch) -> Losses:
@@ -64,9 +61,7 @@ class Affine:
 class WholeNorm(Affine):
     """Gamma and beta, with the support set's statistics in place of the stored ones."""
 
-    def on_support(
-        self, values: list[Tensor], batch: Batch
-    ) -> tuple[Losses, Callable[[list[Tensor]], list[Tensor]]]:
+    def on_support(self, values: list[Tensor], batch: Batch) -> tuple[Losses, Finish]:
         losses, statistics = with_batch_statistics(
             self.model, values[0], batch.group.repeat(self.model.copies), batch
         )
@@ -86,9 +81,7 @@ class Weights:
     def start(self, groups: int) -> list[Tensor]:
         return [parameter.expand(groups, *parameter.shape) for parameter in self.named.values()]
 
-    def on_support(
-        self, values: list[Tensor], batch: Batch
-    ) -> tuple[Losses, Callable[[list[Tensor]], list[Tensor]]]:
+    def on_support(self, values: list[Tensor], batch: Batch) -> tuple[Losses, Finish]:
         return self.on_query(values, batch), list
 
     def on_query(self, values: list[Tensor], batch: Batch) -> Losses:

@@ -36,5 +36,8 @@ class Auxiliary(nn.Module):
         """The features of `batch.augmented()`, for the main task, and each image's loss."""
         raise NotImplementedError
 
-    def follow(self, backbone: nn.Module, rate: float | None = None) -> None:
-        """Move any copy of the backbone toward it, by `rate` or by the usual step."""
+    def follow(self, backbone: nn.Module) -> None:
+        """Move any copy of the backbone a step toward it."""
+
+    def catch_up(self, backbone: nn.Module) -> None:
+        """Make any copy of the backbone equal to it, statistics included."""

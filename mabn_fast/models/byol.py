@@ -36,9 +36,12 @@ class Byol(Auxiliary):
         return features[:count], distances[:count] + distances[count:]
 
     @torch.no_grad()
-    def follow(self, backbone: nn.Module, rate: float | None = None) -> None:
+    def follow(self, backbone: nn.Module) -> None:
         online = [*backbone.parameters(), *self.projector.parameters()]
-        torch._foreach_lerp_(list(self.target.parameters()), online, 1 - self.decay if rate is None else rate)
+        torch._foreach_lerp_(list(self.target.parameters()), online, 1 - self.decay)
+
+    def catch_up(self, backbone: nn.Module) -> None:
+        self.target.load_state_dict(nn.Sequential(backbone, self.projector).state_dict())
 
 
 def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:

@@ -1,0 +1,146 @@
+"""What the tests of the methods share: float64 batches, stock networks, and the engine's step."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torchvision.models.resnet import BasicBlock
+
+from mabn_fast import convert, engine
+from mabn_fast.engine.step import Step
+from mabn_fast.methods import METHODS
+from mabn_fast.methods.base import Task
+from mabn_fast.methods.options import Options
+from mabn_fast.models.network import Network
+
+CLASSES, SOURCES = 3, 4
+
+
+@dataclass
+class Given:
+    """A batch whose augmented images are given, so that both sides of a test see the same float64 numbers."""
+
+    tensors: dict
+
+    def __post_init__(self):
+        self.groups, self.size = self.tensors["labels"].shape
+        self.labels, self.domains = self._flat("labels"), self._flat("domains")
+        self.group = torch.arange(self.groups).repeat_interleave(self.size)
+
+    def _flat(self, name):
+        return self.tensors[name].flatten(0, 1)
+
+    def plain(self):
+        return self._flat("plain")
+
+    def augmented(self):
+        return self._flat("augmented")
+
+    def view(self, index):
+        return self._flat("view")
+
+    def uniform(self, count):
+        return self._flat("uniform")[:, :count]
+
+    def split(self, count):
+        return self._part(slice(None), slice(count)), self._part(slice(None), slice(count, None))
+
+    def each_group(self):
+        return [self._part(slice(group, group + 1)) for group in range(self.groups)]
+
+    def _part(self, *index):
+        return Given({name: tensor[index] for name, tensor in self.tensors.items()})
+
+
+def draw(domains=(3, 0, 2), size=4, pixels=8, classes=CLASSES):
+    """Simulated images, with a brightness and a contrast for each domain."""
+    shape, shift = (len(domains), size), torch.tensor(domains).view(-1, 1, 1, 1, 1)
+    tensors = {
+        name: (1 + shift / 4) * torch.randn(*shape, 3, pixels, pixels, dtype=torch.float64) + shift / 3
+        for name in ("plain", "augmented", "view")
+    }
+    labels = torch.randint(classes, shape) if classes else torch.randn(shape, dtype=torch.float64)
+    rest = {"labels": labels, "domains": shift.view(-1, 1).expand(shape), "uniform": torch.rand(*shape, 16)}
+    return Given(tensors | rest)
+
+
+def narrow_resnet(outputs=CLASSES):
+    return nn.Sequential(
+        *(nn.Conv2d(3, 4, 3, 2, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU(), BasicBlock(4, 4)),
+        *(nn.Conv2d(4, 6, 3, 2, 1, bias=False), nn.BatchNorm2d(6), nn.ReLU()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, outputs)),
+    )
+
+
+def norms(model):
+    return [module for module in model.modules() if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d)]
+
+
+def affines(model):
+    return [parameter for layer in norms(model) for parameter in (layer.weight, layer.bias)]
+
+
+def table_of(model, names=("weight", "bias")):
+    return torch.stack([torch.cat([getattr(layer, name) for layer in norms(model)]) for name in names])
+
+
+@torch.no_grad()
+def roughened(model):
+    """Away from the initial values, at which a mix-up of layers or of statistics wouldn't show."""
+    for layer in norms(model):
+        for tensor in layer.weight, layer.running_var:
+            tensor.uniform_(0.5, 1.5)
+        for tensor in layer.bias, layer.running_mean:
+            tensor.normal_(0, 0.3)
+    return model
+
+
+def method_and_stock(name, model=None, classes=CLASSES, **options):
+    """A method in float64, and a stock copy of its network that shares nothing with it."""
+    stock = Network(roughened((model or narrow_resnet(classes or 1)).double()))
+    options = Options(**{"joint_lr": 0.05, "batch_size": 12, "batch_domains": 3} | options)
+    kind = METHODS[name]
+    return kind(convert(deepcopy(stock)), Task(classes, SOURCES), options).double().eval(), stock.eval()
+
+
+def stepper(method, updates, micro_batch=None):
+    """A function that takes one batch for each update through the engine, and returns the summed loss."""
+
+    def joined(update):
+        def loss(tensors):
+            method.train(update.training)
+            return update.loss(Given(tensors))
+
+        how = update.optimizer, update.weight_decay, update.separable, update.after
+        return engine.Update(loss, [(update.parameters, update.lr)], *how)
+
+    stage = engine.Stage("test", 1, method, list(map(joined, updates)), None, None, 1)
+    step = Step(stage, engine.World(), "fp32", micro_batch)
+    return lambda *batches: step([batch.tensors for batch in batches])
+
+
+def descend(optimizer, loss, parameters=None):
+    optimizer.zero_grad()
+    loss.backward(inputs=parameters)
+    optimizer.step()
+    return loss.detach()
+
+
+def risk(outputs, labels):
+    return (
+        F.mse_loss(outputs[:, 0], labels) if labels.is_floating_point() else F.cross_entropy(outputs, labels)
+    )
+
+
+def snapshot(model):
+    return deepcopy(model.state_dict())
+
+
+def changed(model, before):
+    return {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-10)
