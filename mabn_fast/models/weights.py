@@ -18,7 +18,7 @@ def load_weights(model: nn.Module, backbone: str, source: str) -> bool:
     """Load a file, a torchvision weights name or a hub id. Returns whether its classifier fitted too."""
     own, given = model.state_dict(), _read(backbone, source)
     stem = f"{first_convolution(model)[0]}.weight"
-    if stem in given and given[stem].dim() == 4 and given[stem].shape[1] < own[stem].shape[1]:
+    if stem in given and given[stem].dim() == 4 and given[stem].shape[1] == 3 < own[stem].shape[1]:
         given[stem] = widen_filters(given[stem], own[stem].shape[1])
 
     classifier = [name for name in own if name.rpartition(".")[0] == last_linear(model)[0]]
@@ -73,7 +73,9 @@ def _read_file(path: Path) -> dict[str, Tensor]:
     for key in "state_dict", "model_state_dict", "model":  # where training scripts put the weights
         if isinstance(stored, dict) and isinstance(stored.get(key), dict):
             stored = stored[key]
-    if not isinstance(stored, dict) or not all(isinstance(value, Tensor) for value in stored.values()):
+    if not isinstance(stored, dict) or not all(
+        isinstance(name, str) and isinstance(value, Tensor) for name, value in stored.items()
+    ):
         raise UserError(f"{path} holds no state dict.")
     return stored
 
