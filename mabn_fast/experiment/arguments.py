@@ -12,37 +12,54 @@ from mabn_fast.experiment.presets import PRESETS, preset
 from mabn_fast.experiment.run_folder import RunFolder
 from mabn_fast.experiment.settings import OPERATIONAL, Settings, checked
 
+Values = dict[str, Any]
+
 # A run that reuses a joint stage works these out again, as they depend on its own method.
 _NOT_INHERITED = {"meta_steps", "adabn", "tent", "reuse", "reuse_joint"}
 
 
 def parse_settings(argv: list[str] | None) -> Settings:
-    def with_flags(defaults: dict[str, Any]) -> Settings:
+    def with_flags(defaults: Values) -> Settings:
         default = replace(Settings(), **defaults)
         return tyro.cli(Settings, args=argv, default=default, prog="python -m mabn_fast.train")
 
-    path = with_flags({}).config
-    config = read_config(Path(path).expanduser()) if path else {}
-    asked = with_flags(config)
+    flags = with_flags({})
+    config = read_config(Path(flags.config).expanduser()) if flags.config else {}
+    asked = with_flags(config) if config else flags
     if asked.resume and not asked.out:
         raise UserError("--resume needs --out, the run to carry on.")
     if asked.dataset is not None and asked.dataset not in PRESETS:
         raise UserError(f"Unknown dataset '{asked.dataset}'. Choose from {', '.join(PRESETS)}.")
 
-    base = _inherited(asked) or preset(asked.dataset, asked.data is not None, asked.method)
-    settings = with_flags(base | config)
-    if settings.backbone == "small" and base.get("backbone") != "small":  # a preset's weights can't fit it
-        settings = with_flags(base | {"weights": "none"} | config)
+    base = _resumed(asked) or _reused(asked) or preset(asked.dataset, asked.data is not None, asked.method)
+    if asked.backbone == "small" and base.get("backbone") != "small":  # a preset's weights can't fit it
+        base = base | {"weights": "none"}
+    settings = with_flags(base | _steps_outranked_by(config) | config | _steps_outranked_by(asdict(flags)))
+    if settings.joint_method == settings.method:
+        settings = replace(settings, joint_method=None)
     return checked(settings)
 
 
-def _inherited(asked: Settings) -> dict[str, Any]:
-    if asked.resume and asked.out and (run := RunFolder(asked.out)).started:
-        source, left_out = run, OPERATIONAL
-    elif asked.reuse:
-        source, left_out = RunFolder(asked.reuse), OPERATIONAL | _NOT_INHERITED - {"meta_steps"}
-    elif asked.reuse_joint:
-        source, left_out = RunFolder(asked.reuse_joint), OPERATIONAL | _NOT_INHERITED
-    else:
+def _steps_outranked_by(layer: Values) -> Values:
+    """Steps beat epochs only where both are given in the same place."""
+    return {f"{stage}_steps": None for stage in ("joint", "meta") if layer.get(f"{stage}_epochs") is not None}
+
+
+def _resumed(asked: Settings) -> Values:
+    run = RunFolder(asked.out or "")
+    if asked.resume and run.started:
+        return _without(run.settings(), {"config", "all_targets"})
+    return _without(run.shared_settings(), {"config"}) if asked.resume and run.holds_targets else {}
+
+
+def _reused(asked: Settings) -> Values:
+    if not (path := asked.reuse or asked.reuse_joint):
         return {}
-    return {name: value for name, value in asdict(source.settings()).items() if name not in left_out}
+    source = RunFolder(path).settings()
+    values = _without(source, OPERATIONAL | _NOT_INHERITED - ({"meta_steps"} if asked.reuse else set()))
+    values["joint_method"] = source.joint_method or source.method
+    return preset(source.dataset, source.data is not None, source.method) | values
+
+
+def _without(settings: Settings, names: set[str]) -> Values:
+    return {name: value for name, value in asdict(settings).items() if name not in names}

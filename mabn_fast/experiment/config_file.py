@@ -18,11 +18,12 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 def read_config(path: Path) -> dict[str, Any]:
     """Names may be written as flags are. Relative paths start at the file's folder."""
     types, values = get_type_hints(Settings), {}
+    del types["config"], types["joint_method"]
     for key, value in _parse(path).items():
         name = key.lower().lstrip("-").replace("-", "_")
         if isinstance(value, dict):
             raise UserError(f"{path}: settings go at the top level, not under [{key}].")
-        if name not in types or name == "config":
+        if name not in types:
             hint = "".join(f" Did you mean '{near}'?" for near in get_close_matches(name, types, 1))
             raise UserError(f"{path}: unknown setting '{key}'.{hint}")
         if name in values:
@@ -44,7 +45,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise UserError(f"Can't read the config file {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:  # bad syntax, or a number or a nesting without end
         raise UserError(f"{path} is not valid TOML: {error}.") from error
 
 
@@ -58,6 +59,8 @@ def _typed(value: Any, expected: Any, where: str) -> Any:
         if value not in get_args(expected):
             raise UserError(f"{where} must be one of {', '.join(get_args(expected))}, not {value!r}.")
         return value
+    if isinstance(value, str) and "\0" in value:
+        raise UserError(f"{where} holds a null character.")
     if type(value) is expected or (expected, type(value)) == (float, int):
         return value
     if expected is int and type(value) is float and value.is_integer():  # such as 1e4 steps

@@ -8,7 +8,6 @@ from rich import progress
 from rich.console import Console
 from rich.table import Table
 
-from mabn_fast.errors import UserError
 from mabn_fast.experiment.run_folder import RunFolder
 from mabn_fast.experiment.settings import Settings
 
@@ -19,6 +18,11 @@ _MEANINGS = {
     "mismatched": "adapted to another domain",
     "adabn": "AdaBN on the joint model",
     "single_class": "adapted to one class",
+    "half_no_adapt": "half of the images, unadapted",
+    "half_adabn": "that half, with AdaBN",
+    "target_labels_classifier": "that half, USES TEST LABELS",
+    "target_labels_norms": "that half, USES TEST LABELS",
+    "target_labels_first_conv": "that half, USES TEST LABELS",
 }
 
 
@@ -66,10 +70,7 @@ class Display:
         if not settings.tensorboard or self._console.quiet:
             yield lambda record: None
             return
-        try:
-            from torch.utils.tensorboard import SummaryWriter
-        except ImportError as error:
-            raise UserError("--tensorboard needs the tensorboard package: pip install tensorboard") from error
+        from torch.utils.tensorboard import SummaryWriter
 
         def log(record: dict[str, Any]) -> None:
             for name in record.keys() - {"step"}:

@@ -37,6 +37,8 @@ class Blueprint:
             raise UserError("TENT lowers the entropy of class probabilities, so it doesn't suit regression.")
         shape = self.preprocessing.channels, self.preprocessing.size
         model = build_model(settings.backbone, max(len(self.classes), 1), *shape)
+        if pretrained:
+            _check_image_size(model, settings.backbone, *shape)
         if pretrained and settings.weights != "none":
             has_classifier = load_weights(model, settings.backbone, settings.weights)
             if settings.joint_steps == 0 and not has_classifier:
@@ -45,8 +47,8 @@ class Blueprint:
                     f"and '{settings.weights}' has none. Train for some steps, or give other weights."
                 )
         network = convert(Network(model))
-        needs_batch_norm = kind.needs_batch_norm or settings.adabn or settings.instance_norm
-        if (needs_batch_norm or settings.tent != "off") and not any(
+        uses = settings.adabn, settings.instance_norm, settings.sensitivity_steps, settings.tent != "off"
+        if (kind.needs_batch_norm or any(uses)) and not any(
             isinstance(module, FusedBatchNorm) for module in network.modules()
         ):
             raise UserError(f"{settings.backbone} has no batch norm, which these settings would adapt.")
@@ -55,6 +57,15 @@ class Blueprint:
             if parameter.dim() == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         return method.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def _check_image_size(model: torch.nn.Module, backbone: str, channels: int, size: int) -> None:
+    try:
+        model.eval()(torch.zeros(1, channels, size, size))
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"{backbone} can't take --image-size {size}: {reason}") from error
 
 
 def save_model(path: Path, method: Method, blueprint: Blueprint, history: dict[str, Any]) -> None:

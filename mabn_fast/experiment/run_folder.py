@@ -31,6 +31,22 @@ class RunFolder:
     def finished(self) -> bool:
         return (self.path / "results.json").exists()
 
+    @property
+    def holds_targets(self) -> bool:
+        """Whether --all-targets made this folder, which then has a run in it for each target."""
+        return (self.path / "all-targets.json").exists()
+
+    def shared_settings(self) -> Settings:
+        return from_stored(self._read("all-targets.json", "settings")["settings"])
+
+    def write_shared_settings(self, settings: Settings) -> None:
+        if not self.holds_targets:
+            self._write("all-targets.json", {"settings": asdict(settings)})
+
+    def drop_checkpoints(self) -> None:
+        for checkpoint in self.path.glob("checkpoint-*"):
+            checkpoint.unlink()
+
     def checkpoint(self, stage: str) -> Path:
         return self.path / f"checkpoint-{stage}.safetensors"
 
@@ -76,11 +92,14 @@ class RunFolder:
         finally:
             lock.release()
 
-    def _check_same(self, settings: Settings, fingerprint: str) -> None:
-        stored, free = asdict(self.settings()), OPERATIONAL | {"data"}  # the data may have moved
+    def check_settings(self, settings: Settings, stored: Settings) -> None:
+        old, free = asdict(stored), OPERATIONAL | {"data"}  # the data may have moved
         for name, value in asdict(settings).items():
-            if name not in free and value != stored[name]:
-                raise UserError(f"Can't resume with {flag(name)} {value}: {self.path} has {stored[name]}.")
+            if name not in free and value != old[name]:
+                raise UserError(f"Can't resume with {flag(name)} {value}: {self.path} has {old[name]}.")
+
+    def _check_same(self, settings: Settings, fingerprint: str) -> None:
+        self.check_settings(settings, self.settings())
         if fingerprint != self.fingerprint():
             raise UserError(f"Can't resume {self.path}: its images, labels or splits have changed.")
 

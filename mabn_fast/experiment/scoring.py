@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mabn_fast.experiment.display import Display
 from mabn_fast.experiment.evaluation import Condition, Evaluator
+from mabn_fast.experiment.sensitivity import study_sensitivity
 from mabn_fast.methods.adabn import adabn
 
 
@@ -54,6 +55,11 @@ class Scores:
             self.main["mismatched"] = self._score("mismatched", replace(matched, source="other"))
         if settings.single_class and self._dataset.classes:
             self.others["single_class"] = self._score("single_class", replace(matched, source="one class"))
+
+    def score_sensitivity(self) -> None:
+        rows, outputs = study_sensitivity(self._evaluator, self._split)
+        for name, own in outputs.items():
+            self.others[name] = self._dataset.score(rows, decide(own, bool(self._dataset.classes)))
 
     def details(self) -> dict[str, Any]:
         return {"comparisons": self.others, "step_size": self.step_size, "by_domain": self.by_domain}

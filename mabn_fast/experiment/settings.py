@@ -1,10 +1,11 @@
 """Everything that decides a run. Each docstring is also the help of its command-line flag."""
 
-import math
 from dataclasses import asdict, dataclass, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal
+
+from tyro.conf import Suppress
 
 from mabn_fast.errors import UserError
 from mabn_fast.methods import METHODS
@@ -40,14 +41,16 @@ class Core:
 
     joint_steps: int | None = None
     """Default: as many as --joint-epochs takes. 0 uses --weights as they are, classifier included."""
-    joint_epochs: float = 20
+    joint_epochs: float | None = None
+    """Default: 20."""
     schedule: Literal["plateau", "cosine", "constant"] | None = None
     """For the joint stage. Default: for mabn, the paper's halving on a plateau; otherwise cosine."""
     head_steps: int = 200
     """mabn: steps that train the self-supervised head, if the network was trained without it."""
     meta_steps: int | None = None
     """Default: as many as --meta-epochs takes."""
-    meta_epochs: float = 10
+    meta_epochs: float | None = None
+    """Default: 10."""
     validations: int | None = None
     """How often a stage is validated. Default: once an epoch, and from 4 to 20 times."""
     refresh_batches: int = 20
@@ -67,7 +70,8 @@ class Core:
     features: bool = False
     """Keep some test features, before and after adaptation, for the report's t-SNE."""
     sensitivity_steps: int = 0
-    """Also fine-tune the classifier, the norms and the first convolution on labelled test images."""
+    """Also fine-tune the classifier, the norms and the first convolution for this many steps, each on the
+    labels of half of a test domain, and score the other half."""
 
     out: str | None = None
     """The run folder. Default: a new one under runs/."""
@@ -77,6 +81,7 @@ class Core:
     """Carry on from --out's last checkpoint, or start afresh if it has none."""
     reuse_joint: str | None = None
     """Take this run's settings and joint stage, and train only what follows."""
+    joint_method: Suppress[str | None] = None  # a record of the method that a reused network came from
     reuse: str | None = None
     """Take this run's settings and trained model, and only evaluate."""
     device: str = "auto"
@@ -128,9 +133,17 @@ def checked(settings: Settings) -> Settings:
         raise UserError("Give --reuse or --reuse-joint, not both.")
     if settings.instance_norm and settings.method not in ("erm", "invarnorm", "alignnorm"):
         raise UserError("--instance-norm suits only erm, invarnorm and alignnorm.")
+    if settings.method == "tent" and settings.tent == "off":
+        raise UserError("--method tent with --tent off is plain training. Use --method erm.")
+    if settings.method in ("adabn", "mabn-plus") and settings.tent == "batch":
+        raise UserError(
+            f"--tent batch would discard the statistics that {settings.method} adapts. Use --tent frozen."
+        )
 
     defaults: dict[str, Any] = {
         "image_size": 64 if settings.backbone == "small" else 224,
+        "joint_epochs": 20,
+        "meta_epochs": 10,
         "joint_lr": 2e-3 if settings.weights == "none" else 1e-4,
         "schedule": "plateau" if settings.method == "mabn" else "cosine",
         "tent": "batch" if settings.method == "tent" else "off",
@@ -156,7 +169,7 @@ def from_stored(values: dict[str, Any]) -> Settings:
 
 
 def _check_range(name: str, number: float) -> None:
-    if not math.isfinite(number) or not 0 <= number < 2**63:
+    if not 0 <= number < 2**63:  # NaN fails too
         raise UserError(f"{flag(name)} must be a finite number, and not negative, but is {number}.")
     if name in _POSITIVE and number == 0:
         raise UserError(f"{flag(name)} must be above 0.")

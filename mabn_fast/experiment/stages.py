@@ -28,6 +28,7 @@ def with_steps(settings: Settings, dataset: Dataset) -> Settings:
 
 
 def steps_from_epochs(settings: Settings, images: int) -> dict[str, Any]:
+    assert settings.joint_epochs is not None and settings.meta_epochs is not None
     episode = settings.support + settings.query
     return {
         "joint_steps": math.ceil(settings.joint_epochs * images / settings.batch_size),

@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from mabn_fast.experiment import analyses
 from mabn_fast.experiment.display import Display
 from mabn_fast.experiment.evaluation import Evaluator
 from mabn_fast.experiment.model import Blueprint, load_into, save_model
+from mabn_fast.experiment.reuse import check_reuse
 from mabn_fast.experiment.run_folder import RunFolder, unused_folder
 from mabn_fast.experiment.scoring import Scores
-from mabn_fast.experiment.settings import Settings
+from mabn_fast.experiment.settings import Settings, flag
 from mabn_fast.experiment.stages import build_stage, run_stage, with_steps
 from mabn_fast.kernels.selection import backend_for
 from mabn_fast.methods.base import Update
@@ -28,10 +30,28 @@ def run(settings: Settings) -> None:
         name = settings.dataset or (Path(settings.data).stem if settings.data else "demo")
         out = Path(settings.out or world.on_main(lambda: unused_folder(name)))
         display = Display(quiet=not world.is_main)
-        for each in (
-            _one_for_each_target(settings, out) if settings.all_targets else [replace(settings, out=str(out))]
-        ):
-            Run(each, world, display).execute()
+        if settings.all_targets:
+            _run_each_target(settings, RunFolder(out), world, display)
+        else:
+            Run(replace(settings, out=str(out)), world, display).execute()
+
+
+def _run_each_target(settings: Settings, parent: RunFolder, world: World, display: Display) -> None:
+    runs = _one_for_each_target(settings, parent.path)
+
+    def check_folders() -> None:
+        if parent.started:
+            raise UserError(f"{parent.path} is already in use by a single run. Choose another --out.")
+        for each in runs:
+            RunFolder(each.out or "").check_free(settings.resume)
+        if parent.holds_targets:
+            parent.check_settings(settings, parent.shared_settings())
+
+    world.on_main(check_folders)
+    for each in runs:
+        one = Run(each, world, display)
+        world.on_main(lambda: parent.write_shared_settings(settings))  # so that --resume needs no flags
+        one.execute()
 
 
 def _one_for_each_target(settings: Settings, out: Path) -> list[Settings]:
@@ -77,6 +97,8 @@ class Run:
     def __init__(self, settings: Settings, world: World, display: Display) -> None:
         self.world, self.display, self.folder = world, display, RunFolder(settings.out or "")
         world.on_main(lambda: self.folder.check_free(settings.resume))
+        if settings.tensorboard and not find_spec("tensorboard"):
+            raise UserError("--tensorboard needs the tensorboard package: pip install tensorboard")
         backend = self.backend = backend_for(world.device)
         dataset = self.dataset = _open(settings)
         settings = self.settings = with_steps(settings, dataset)
@@ -84,8 +106,8 @@ class Run:
 
         reused = settings.reuse or settings.reuse_joint
         self.reused = RunFolder(reused) if reused and not self.folder.model.exists() else None
-        if self.reused and self.reused.fingerprint() != dataset.fingerprint():
-            raise UserError(f"{reused} was trained on other images or splits, so its test would not be fair.")
+        if self.reused:
+            check_reuse(settings, self.reused, dataset.fingerprint())
         trained = reused or self.folder.joint.exists() or self.folder.checkpoint("joint").exists()
         self.blueprint = Blueprint(
             settings, dataset.classes, len(dataset.by_domain("train")), dataset.preprocessing
@@ -94,8 +116,9 @@ class Run:
         self.method = self.blueprint.build(pretrained=not trained).to(world.device)
         if settings.tent != "off" and not (self.method.serves_tables and self.method.adapts_on != "batch"):
             raise UserError(f"--tent can't follow --method {settings.method} with these settings.")
-        if settings.adabn and not self.method.plain_network:
-            raise UserError(f"--adabn can't follow --method {settings.method} with these settings.")
+        for name in "adabn", "sensitivity_steps":
+            if getattr(settings, name) and not self.method.plain_network:
+                raise UserError(f"{flag(name)} can't follow --method {settings.method} with these settings.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = min(cores, 8) if settings.workers is None else settings.workers
         self.evaluator = Evaluator(self.method, dataset, settings, world, workers)
@@ -123,7 +146,14 @@ class Run:
             if not world.on_main(lambda: folder.finished):
                 self._ensure(folder.joint, self._train_joint)
                 self._ensure(folder.model, self._train_meta)
-                results = self._score()
+                world.on_main(folder.drop_checkpoints)  # any that a kill left beside the saved model
+                try:
+                    results = self._score()
+                except KeyboardInterrupt:
+                    self.display.say(
+                        f"The trained model is kept. Score it with --out {folder.path} --resume."
+                    )
+                    raise
                 world.on_main(lambda: folder.write_results(results))
             self.display.results(world.on_main(folder.results))
         self.display.say(f"The run is in {folder.path}")
@@ -133,8 +163,7 @@ class Run:
 
         def save() -> None:
             save_model(path, self.method, self.blueprint, self.history)
-            for checkpoint in self.folder.path.glob("checkpoint-*"):
-                checkpoint.unlink()
+            self.folder.drop_checkpoints()
 
         if not self.world.on_main(path.exists):
             train()
@@ -172,6 +201,8 @@ class Run:
         same = all(torch.equal(tensor, joint[name]) for name, tensor in method.network.state_dict().items())
         for split, each in scores.items():
             each.score_final_model(same)
+            if settings.sensitivity_steps:
+                each.score_sensitivity()
             if self.world.is_main and each.predictions is not None:
                 self.dataset.write_predictions(folder.path, split, each.predictions, settings.seed)
         if settings.features:
