@@ -1,5 +1,6 @@
 """Loads the libraries that CMake builds from csrc/."""
 
+import ctypes
 from functools import cache
 from pathlib import Path
 
@@ -11,12 +12,16 @@ from mabn_fast.kernels.compiled import Compiled
 def instruction_sets() -> list[str]:
     """Those that this CPU runs, best first. torch's ATEN_CPU_CAPABILITY variable lowers the choice."""
     best = torch.backends.cpu.get_cpu_capability()
-    return {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(best, []) + ["baseline"]
+    return [*{"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(best, []), "baseline"]
+
+
+def library(variant: str) -> Path:
+    return Path(__file__).with_name(f"_{variant}.so")
 
 
 @cache
 def load(name: str, variant: str) -> Compiled:
-    path = Path(__file__).with_name(f"_{variant}.so")
+    path = library(variant)
     if not path.exists():
         raise ImportError(f"{path} was not built; in a checkout, `pip install -e .` builds it")
     torch.ops.load_library(str(path))
@@ -25,3 +30,13 @@ def load(name: str, variant: str) -> Compiled:
 
 def cpu() -> Compiled:
     return load("cpu", instruction_sets()[0])
+
+
+def cuda() -> Compiled:
+    """The library may load, yet hold no code for the current card or need a newer driver."""
+    backend = load("cuda", "cuda")
+    obstacle = ctypes.CDLL(str(library("cuda"))).mabn_fast_cuda_obstacle
+    obstacle.restype = ctypes.c_char_p
+    if reason := obstacle():
+        raise OSError(reason.decode())
+    return backend

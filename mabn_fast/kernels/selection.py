@@ -8,22 +8,31 @@ from functools import cache
 import torch
 
 from mabn_fast.errors import UserError
-from mabn_fast.kernels import native
+from mabn_fast.kernels import native, triton
 from mabn_fast.kernels.interface import Backend
 from mabn_fast.kernels.reference import REFERENCE
 
 # Name: the device types that it serves, and its loader. The first that loads is the default.
 BACKENDS: dict[str, tuple[tuple[str, ...], Callable[[], Backend]]] = {
     "cpu": (("cpu",), native.cpu),
+    "cuda": (("cuda",), native.cuda),
+    "triton": (("cuda",), triton.load),
 }
 
 
 def backend_for(device: torch.device) -> Backend:
-    return _choose(os.environ.get("MABN_FAST_BACKEND") or "auto", device.type)
+    return _choose(os.environ.get("MABN_FAST_BACKEND") or "auto", device)
 
 
 @cache
-def _choose(choice: str, device_type: str) -> Backend:
+def _choose(choice: str, device: torch.device) -> Backend:
+    # Loaders look at the current card, and one machine's cards may differ. -1 leaves it as it is.
+    card = device.index if device.type == "cuda" and torch.cuda.is_available() else None
+    with torch.cuda.device(-1 if card is None else card):
+        return _load(choice, device.type)
+
+
+def _load(choice: str, device_type: str) -> Backend:
     if choice == "reference":
         return REFERENCE
     if choice == "auto":
@@ -31,6 +40,8 @@ def _choose(choice: str, device_type: str) -> Backend:
     if choice not in BACKENDS:
         raise UserError(f"MABN_FAST_BACKEND={choice}: expected auto, reference, {', '.join(BACKENDS)}")
     device_types, load = BACKENDS[choice]
+    if choice == "triton" and triton.is_interpreted():
+        device_types += ("cpu",)
     if device_type not in device_types:
         raise UserError(f"MABN_FAST_BACKEND={choice} cannot run on {device_type} tensors")
     try:

@@ -1,0 +1,67 @@
+// Chooses each job's kernels and launches them through a Launcher, which has
+//   launch(kernel, blocks, arguments...)   with kThreads threads a block, in order
+//   scratch(bytes)                         memory that lasts until the job has run
+//   enough_blocks                          see geometry.h
+// The tests' Launcher runs this same code on the host.
+#pragma once
+
+#include <tuple>
+
+#include "sweep.cuh"
+
+namespace mabn::cuda {
+
+template <class Operation>
+bool fits_packs(const Operation& operation, const Problem& problem, int elements, int bytes) {
+  uintptr_t addresses = 0;
+  for (const void* stream : operation.in) addresses |= reinterpret_cast<uintptr_t>(stream);
+  for (const void* stream : operation.out) addresses |= reinterpret_cast<uintptr_t>(stream);
+  return problem.line_length() % elements == 0 && addresses % bytes == 0;
+}
+
+template <class Operation, class T, int V, bool ChannelsLast>
+auto variant() {
+  return std::tuple(&sweep<Operation, T, V, ChannelsLast>, V, kRoundSteps<Operation, V, ChannelsLast>);
+}
+
+// The kernel with the widest packs that the problem allows, their size, and the steps in its rounds.
+template <class T, class Operation>
+auto choose_sweep(const Operation& operation, const Problem& problem) {
+  constexpr int kFull = 16 / sizeof(T);
+  const bool full = fits_packs(operation, problem, kFull, 16);
+  if (problem.channels_last) return full ? variant<Operation, T, kFull, true>() : variant<Operation, T, 1, true>();
+  if constexpr (kFull == 8)  // 14x14 planes
+    if (!full && fits_packs(operation, problem, 4, 8)) return variant<Operation, T, 4, false>();
+  return full ? variant<Operation, T, kFull, false>() : variant<Operation, T, 1, false>();
+}
+
+template <class T, class Operation, class Launcher>
+void launch_as(const Operation& operation, const Problem& problem, const Launcher& launcher) {
+  using Sum = typename Operation::Sum;
+  if (problem.channels == 0) return;
+  const auto [kernel, pack, round] = choose_sweep<T>(operation, problem);
+  const bool empty = problem.images * problem.positions == 0;
+  const Geometry g = empty ? Geometry{} : cut(problem, pack, round, launcher.enough_blocks);
+  bool gathers = false;
+  if constexpr (kHasSums<Operation>) gathers = operation.wants_sums() && !g.is_final();
+  Sum* partial = gathers ? static_cast<Sum*>(launcher.scratch(g.rows() * problem.channels * sizeof(Sum))) : nullptr;
+
+  if (!empty) launcher.launch(kernel, g.blocks(), operation, problem, g, partial);
+  if constexpr (kHasSums<Operation>) {
+    const int width_log2 = gather_width_log2(g.slab == Slab::Domain ? g.chunks : g.rows());
+    const int64_t blocks = problem.domains * ceil_div(problem.channels, 1 << width_log2);
+    if (gathers) launcher.launch(gather<Operation>, blocks, operation, problem, g, partial, width_log2);
+  }
+}
+
+template <template <class> class Operation, class Job, class Launcher>
+void launch(const Job& job, const Launcher& launcher) {
+  switch (job.problem.dtype) {
+    case Dtype::Float32: return launch_as<float>(Operation<float>(job), job.problem, launcher);
+    case Dtype::Float64: return launch_as<double>(Operation<double>(job), job.problem, launcher);
+    case Dtype::BFloat16: return launch_as<__nv_bfloat16>(Operation<float>(job), job.problem, launcher);
+    case Dtype::Float16: return launch_as<__half>(Operation<float>(job), job.problem, launcher);
+  }
+}
+
+}  // namespace mabn::cuda

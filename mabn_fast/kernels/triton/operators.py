@@ -1,0 +1,95 @@
+"""The four operators of compiled.py, as Triton launches on the tensors' device and current stream."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mabn_fast.kernels.interface import MaybeTensor
+from mabn_fast.kernels.triton import gathers, sweeps
+from mabn_fast.kernels.triton.geometry import GATHER_WARPS, WARPS, ceil_div, cut, gather_tile
+
+# Triton compiles assertions only in debug mode, which would also check every integer operation.
+_OPTIONS = {"num_warps": WARPS, "debug": True, "sanitize_overflow": False}
+
+
+def _tables(*tables: MaybeTensor) -> list[MaybeTensor | int]:
+    """Each table and its row stride."""
+    return [item for t in tables for item in (t, 0 if t is None or t.dim() == 1 else t.stride(0))]
+
+
+class _Job:
+    def __init__(self, like: Tensor, domain: MaybeTensor, domains: int, channels_last: bool) -> None:
+        self.domain, self.domains, self.device = domain, domains, like.get_device()
+        self.images, self.channels = like.shape[:2]
+        shape = self.images, self.channels, math.prod(like.shape[2:])
+        self.geometry = cut(shape, None if domain is None else domains, channels_last, like.itemsize)
+
+    def sweep(self, kernel: Any, *arguments: object, **constants: object) -> None:
+        g = self.geometry
+        sizes = self.domain, self.images, self.domains, g.lines, g.packs, g.steps
+        with torch.cuda.device(self.device):
+            kernel[(g.rows * g.groups,)](*arguments, *sizes, T=g.tiling, **constants, **_OPTIONS)
+
+    def gather(self, kernel: Any, *arguments: MaybeTensor) -> None:
+        g = self.geometry
+        height, width = gather_tile(g.chunks if g.tiling.slab == "domain" else g.rows)
+        sizes = self.domain, self.domains, self.channels, g.rows, g.chunks
+        with torch.cuda.device(self.device):
+            grid = (self.domains * ceil_div(self.channels, width),)
+            kernel[grid](*arguments, *sizes, g.tiling.slab, height, width, num_warps=GATHER_WARPS)
+
+    def new_partial(self, total: Tensor) -> Tensor:
+        return total.new_empty(self.geometry.rows, self.channels)
+
+    def partial_for(self, total: MaybeTensor) -> MaybeTensor:
+        return total if total is None or self.geometry.is_final else self.new_partial(total)
+
+
+def _is_empty(like: Tensor, *sums: MaybeTensor) -> bool:
+    """If so, nothing is launched, and the sums are zeroed here."""
+    if like.numel() == 0:
+        for total in sums:
+            if total is not None:
+                total.zero_()
+    return like.numel() == 0
+
+
+def forward(*arguments: Any) -> None:
+    x, residual, mean, var, weight, bias, *problem, eps, relu, y, mask = arguments
+    if not _is_empty(x):
+        tables = _tables(mean, var, weight, bias)
+        _Job(x, *problem).sweep(sweeps.forward, x, residual, y, mask, *tables, EPS=eps, RELU=relu)
+
+
+def backward(*arguments: Any) -> None:
+    dy, x, mask, p, q, mean, var, weight, *problem, eps, dx, dresidual, dweight, dbias = arguments
+    if _is_empty(dy, dweight, dbias):
+        return
+    job, tables = _Job(dy, *problem), _tables(mean, var, weight, p, q)
+    partials = job.partial_for(dweight), job.partial_for(dbias)
+    job.sweep(sweeps.backward, dy, x, mask, dx, dresidual, *partials, *tables, EPS=eps)
+    if partials[0] is not dweight:
+        job.gather(gathers.sums, *partials, dweight, dbias)
+
+
+def double_backward(*arguments: Any) -> None:
+    dy, x, mask, u, v, p, q, mean, var, weight, *problem, eps, d_dy, d_x, d_weight = arguments
+    if _is_empty(dy, d_weight):
+        return
+    job, tables = _Job(dy, *problem), _tables(mean, var, weight, p, q)
+    partial = job.partial_for(d_weight)
+    job.sweep(sweeps.double_backward, dy, x, mask, u, v, d_dy, d_x, partial, *tables, EPS=eps)
+    if partial is not d_weight:
+        job.gather(gathers.sums, partial, None, d_weight, None)
+
+
+def statistics(*arguments: Any) -> None:
+    x, *problem, mean, var = arguments
+    if _is_empty(x, mean, var):
+        return
+    job = _Job(x, *problem)
+    partials = [job.new_partial(mean) for _ in range(4)]
+    job.sweep(sweeps.statistics, x, *partials)
+    job.gather(gathers.moments, *partials, mean, var)
