@@ -1,0 +1,75 @@
+"""The shipped CUDA source, compiled for the host under ASan and UBSan, as a back end for CPU tensors.
+
+A request is int64s (the operator, its scalars and sizes, the number of tensors), then each tensor's
+size, misalignment, row stride and bytes. The reply is a line with any failed assertion, then each
+tensor's bytes.
+"""
+
+import ctypes
+import math
+import os
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from remote_backend import OPERATORS, RemoteBackend
+
+SOURCE = Path(__file__).parents[2] / "csrc"
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+HOST_FLAGS = "-fsanitize=address,-fsanitize=undefined,-fno-sanitize-recover=all,-fno-strict-aliasing"
+
+
+def build(folder, source=SOURCE, flags=()):
+    """nvcc only passes the file on to the host compiler, with the real fp16 and bf16 headers."""
+    if not shutil.which("nvcc"):
+        pytest.skip("no nvcc")
+    server, program = Path(__file__).with_name("emulator") / "server.cpp", folder / "server"
+    options = ["-std=c++17", "-cudart=none", f"-Xcompiler={HOST_FLAGS}", f"-I{source}", *flags]
+    subprocess.run(["nvcc", *options, server, "-o", program], check=True)
+    return program
+
+
+class EmulatedCuda(RemoteBackend):
+    def __init__(self, program):
+        super().__init__("emulated")
+        self.log = program.with_name("log")
+        with self.log.open("w") as log:
+            environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
+            pipe = subprocess.PIPE
+            self.process = subprocess.Popen(program, stdin=pipe, stdout=pipe, stderr=log, env=environment)
+
+    def close(self):
+        self.process.communicate()
+
+    def call(self, operator, arguments):
+        scalars = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
+        tensors = [value for name, value in arguments.items() if name not in scalars]
+        like, send = tensors[0], self.process.stdin.write
+        options = OPERATORS.index(operator), self.as_if_large, scalars.get("relu", 0), scalars.get("eps", 0)
+        sizes = *like.shape[:2], math.prod(like.shape[2:]), scalars["num_domains"], scalars["channels_last"]
+        send(struct.pack("3qd7q", *options, DTYPES.index(like.dtype), *sizes, len(tensors)))
+        for t in tensors:
+            if t is None:
+                send(struct.pack("3q", -1, 0, 0))
+            else:
+                send(struct.pack("3q", _span(t), t.data_ptr() % 16, t.stride(0) if t.dim() == 2 else 0))
+                send(ctypes.string_at(t.data_ptr(), _span(t)) if t.numel() else b"")
+        self.process.stdin.flush()
+
+        status = self.process.stdout.readline()
+        if not status:
+            raise RuntimeError(self.log.read_text())
+        for t in tensors:
+            if t is not None:
+                ctypes.memmove(t.data_ptr(), self.process.stdout.read(_span(t)), _span(t))
+        if status.strip():
+            raise RuntimeError(f"device-side assert: {status.decode()}")
+
+
+def _span(t):
+    """The bytes from a tensor's first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+    return (last + 1) * t.itemsize if t.numel() else 0

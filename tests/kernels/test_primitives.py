@@ -1,0 +1,242 @@
+"""The same cases on every back end: each CPU instruction set, GPU code run on the host, and real GPUs."""
+
+import math
+from functools import cache
+
+import cuda_emulator
+import numpy as np
+import pytest
+import torch
+from kernel_cases import CASES, DTYPES, LARGE_CASES, Case, Inputs
+from remote_backend import OPERATORS
+from triton_interpreter import InterpretedTriton
+
+from mabn_fast.kernels import native
+from mabn_fast.kernels.selection import BACKENDS
+
+CPU, ON_HOST, GPU = ["avx512", "avx2", "baseline"], ["emulated", "interpreted"], ["gpu_cuda", "gpu_triton"]
+SMALL = [Case((2, 3, 3, 4)), Case((2, 12, 2, 2), True), Case((5, 3), True)]
+
+
+def only_on(names):
+    return pytest.mark.parametrize("target", names, indirect=True)
+
+
+@pytest.fixture(scope="module")
+def started():
+    backends = {}
+    yield backends
+    for backend in backends.values():
+        backend.close()
+
+
+@pytest.fixture
+def target(request, started, tmp_path_factory):
+    """A back end and its device."""
+    name = request.param
+    if name in CPU:
+        if name not in native.instruction_sets():
+            pytest.skip(f"this CPU has no {name}")
+        return native.load("cpu", name), "cpu"
+    if name in GPU:
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+        return BACKENDS[name.removeprefix("gpu_")][1](), "cuda"
+    if name not in started and name == "emulated":
+        started[name] = cuda_emulator.EmulatedCuda(cuda_emulator.build(tmp_path_factory.mktemp(name)))
+    elif name not in started:
+        started[name] = InterpretedTriton()
+    return started[name], "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _new_tensors_hold_nan():
+    """So that an output left unwritten can't pass on what its memory held before."""
+    torch.set_deterministic_debug_mode("warn")
+    yield
+    torch.set_deterministic_debug_mode("default")
+
+
+everywhere = only_on(CPU + ON_HOST + GPU)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+@everywhere
+def test_matches_the_reference(target, case):
+    inputs = Inputs(case)
+    for primitive in OPERATORS:
+        inputs.check(*target, primitive)
+
+
+@pytest.fixture(scope="module", params=LARGE_CASES, ids=str)
+def large_inputs(request):
+    inputs = Inputs(request.param)
+    inputs.expect = cache(inputs.expect)  # the reference takes most of the time
+    yield inputs
+    inputs.expect.cache_clear()
+
+
+@only_on(CPU + GPU)
+def test_large_problems_match_the_reference(target, large_inputs):
+    for primitive in OPERATORS:
+        large_inputs.check(*target, primitive)
+
+
+# What is absent, and what is wanted: (ReLU, mask) for forward, and the three results for the others.
+SUBSETS = {
+    "forward": [("residual", (1, 1)), ("", (1, 0)), ("", (0, 0)), ("residual", (0, 0))],
+    "backward": [
+        *[(absent, (1, 1, 1)) for absent in ("mask", "x", "p", "q", "p q", "x mask p q")],
+        *[("p q", want) for want in ((0, 0, 1), (1, 0, 0), (0, 1, 0), (1, 0, 1))],
+        ("", (1, 1, 0)),
+    ],
+    "double_backward": [
+        *[
+            (absent, (1, 1, 1))
+            for absent in ("mask", "x", "u", "v", "p", "q", "u v", "p q", "x mask u v p q")
+        ],
+        *[("", want) for want in ((1, 0, 0), (0, 1, 0), (0, 0, 1))],
+    ],
+}
+
+
+@pytest.mark.parametrize("primitive", SUBSETS)
+@pytest.mark.parametrize("case", SMALL[:2], ids=str)
+@everywhere
+def test_absent_inputs_and_unwanted_results(target, case, primitive):
+    for absent, want in SUBSETS[primitive]:
+        inputs = Inputs(case)
+        inputs.values |= dict.fromkeys(absent.split())
+        inputs.check(*target, primitive, tuple(map(bool, want)))
+
+
+@pytest.mark.parametrize("case", SMALL, ids=str)
+@everywhere
+def test_nan_and_infinity_go_where_they_do_in_torch(target, case):
+    inputs = Inputs(case)
+    inputs.values["x"].view(-1)[[1, 6, 11]] = torch.tensor([math.nan, math.inf, -math.inf])
+    inputs.values["dy"][~inputs.values["mask"]] = math.nan
+    inputs.check(*target, "forward")
+    inputs.values["p"] = None  # x then has no part in dx or d_dy
+    inputs.check(*target, "backward", (True, True, False))
+    inputs.check(*target, "double_backward")
+
+
+@everywhere
+def test_the_mask_is_off_at_exactly_zero(target):
+    inputs = Inputs(SMALL[0])
+    for name in ("weight", "bias", "residual"):
+        inputs.values[name].zero_()
+    assert not inputs.run(*target, "forward")[1].any()
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp64"])
+@everywhere
+def test_tiny_variances(target, dtype):
+    for var, eps in ((0, 1e-5), (1e-8, 0)):
+        inputs = Inputs(Case((2, 8, 2), True, dtype), eps)
+        inputs.values["var"].fill_(var)
+        inputs.values["weight"] *= 1e-2
+        inputs.check(*target, "forward")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((2, 1, 64, 80), domains="identical", as_if_large=True),
+        Case((2, 8, 24, 24), True, domains="none"),
+        Case((600, 4), True, domains="skewed"),
+        Case((3, 2, 7, 7), dtype="fp64"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("hazard", ["large mean", "outlier first", "one wild domain", "constant"])
+@everywhere
+def test_statistics_keep_their_digits(target, case, hazard):
+    inputs = Inputs(case)
+    x = inputs.values["x"]
+    if hazard == "large mean":
+        x.mul_(0.1).add_(1e4 if case.dtype == "fp32" else 1e6)
+    elif hazard == "outlier first":
+        x[(0, slice(None), *[0] * (x.dim() - 2))] = 1e4
+    elif hazard == "one wild domain":
+        x[len(x) // 2] += 1e6
+    else:
+        x.fill_(5.3)
+    (mean, var), (exact_mean, exact_var) = inputs.run(*target, "statistics"), inputs.expect("statistics")
+    eps, relative = inputs.unit, 1e-5 if case.dtype == "fp32" else 1e-8
+    assert ((mean - exact_mean).abs() <= eps * (exact_mean.abs() + 4 * exact_var.sqrt())).all()
+    assert ((var - exact_var).abs() <= relative * exact_var + (eps * exact_mean) ** 2 / 100).all()
+
+
+@everywhere
+def test_half_precision_sums_pass_the_largest_half(target):
+    inputs = Inputs(Case((1, 1, 40, 40), dtype="fp16", domains="none"))
+    inputs.values["dy"].fill_(1000)
+    inputs.values["mask"] = None
+    assert inputs.run(*target, "backward")[3].item() == 1.6e6
+
+
+@pytest.mark.parametrize(
+    "case", [Case((6, 40, 28, 28)), Case((6, 40, 28, 28), True), Case((3000, 64), True)], ids=str
+)
+@only_on(CPU + GPU)
+def test_results_repeat_bit_for_bit_on_any_number_of_threads(target, case):
+    inputs, threads, runs = Inputs(case), torch.get_num_threads(), []
+    try:
+        for count in (1, 1, 2, 3):
+            torch.set_num_threads(count)
+            runs.append([t for primitive in OPERATORS for t in inputs.run(*target, primitive)])
+    finally:
+        torch.set_num_threads(threads)
+    for run in runs[1:]:
+        assert all(map(torch.equal, run, runs[0]))
+
+
+@pytest.mark.parametrize("index", [-1, 3, 2**32])
+@pytest.mark.parametrize("case", SMALL, ids=str)
+@only_on(CPU + ON_HOST)  # on a GPU this ends the process's use of it: see test_gpu_runtime.py
+def test_a_bad_domain_index_is_an_error_and_no_stray_read(target, case, index):
+    inputs = Inputs(case)
+    inputs.domain[-1] = index
+    for primitive in OPERATORS:
+        with pytest.raises((IndexError, RuntimeError), match=r"domain index .*is out of range"):
+            inputs.run(*target, primitive)
+
+
+def every_value(dtype):
+    return torch.arange(-(2**15), 2**15, dtype=torch.int16).view(DTYPES[dtype])
+
+
+def identity(dtype, channels):
+    inputs = Inputs(Case((1, channels), True, dtype, "none"), eps=0)
+    inputs.values |= {
+        "mean": torch.zeros(channels),
+        "var": torch.ones(channels),
+        "weight": torch.ones(channels),
+    }
+    inputs.values |= dict.fromkeys(["residual", "mask", "p", "q", "u", "v"])
+    return inputs
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@only_on([*CPU, "emulated", *GPU])  # the interpreter's conversions are not the GPU's
+def test_every_16_bit_value_widens_exactly(target, dtype):
+    inputs = identity(dtype, 2**16)
+    inputs.values["dy"] = every_value(dtype)[None]
+    widened = inputs.run(*target, "backward", (False, False, True))[3]
+    np.testing.assert_array_equal(widened, every_value(dtype).float())
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@only_on([*CPU, "emulated", *GPU])
+def test_narrowing_rounds_to_nearest_even_around_every_16_bit_value(target, dtype):
+    values = every_value(dtype).double()
+    overflow = 2.0 ** (16 if dtype == "fp16" else 128)  # where infinity stands among the finite values
+    after = values.roll(-1).clamp(-overflow, overflow)
+    ties = ((values + after) / 2).float()
+    wide = torch.cat([values.float(), ties, ties.nextafter(ties * 0), ties.nextafter(ties * math.inf)])
+    inputs = identity(dtype, len(wide))
+    inputs.values |= {"x": torch.zeros_like(inputs.values["x"]), "bias": wide}
+    narrowed = inputs.run(*target, "forward", (False, False))[0]
+    np.testing.assert_array_equal(narrowed[0].float(), wide.to(DTYPES[dtype]).float())
