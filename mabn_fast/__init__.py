@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 from mabn_fast import functional, nn
 from mabn_fast.nn.affine import affine_call, affine_table
 from mabn_fast.nn.conversion import convert, revert
+from mabn_fast.nn.explanation import explain
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from mabn_fast.experiment.adapter import Adapter
 
-__all__ = ["affine_call", "affine_table", "convert", "functional", "load", "nn", "revert"]
+__all__ = ["affine_call", "affine_table", "convert", "explain", "functional", "load", "nn", "revert"]
 
 
 def load(run: str | Path, device: str = "auto") -> Adapter:

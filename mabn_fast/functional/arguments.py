@@ -7,30 +7,36 @@ from torch import Tensor
 
 from mabn_fast.kernels.interface import MaybeTensor, table_dtype
 
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def check_call(x: Tensor, activation: str | None, eps: float) -> None:
     if x.dim() < 2:
         raise ValueError(f"x must be [N, C, ...], not {list(x.shape)}")
-    if x.dtype not in _DTYPES:
+    if x.dtype not in DTYPES:
         raise TypeError(f"x must be float32, float64, bfloat16 or float16, not {x.dtype}")
-    if activation not in (None, "relu"):
-        raise ValueError(f'activation must be None or "relu", not {activation!r}')
-    if eps < 0:
+    check_activation(activation)
+    if not eps >= 0:
         raise ValueError(f"eps must not be negative, but is {eps}")
 
 
-def as_table(name: str, table: Tensor, x: Tensor, num_domains: int) -> Tensor:
-    channels = x.shape[1]
-    if table.shape != (channels,) and table.shape != (num_domains, channels):
-        raise ValueError(
-            f"{name} must be [{channels}] or [{num_domains}, {channels}], not {list(table.shape)}"
-        )
-    if table.device != x.device:
-        raise ValueError(f"{name} is on {table.device}, but x is on {x.device}")
-    dtype = table_dtype(x.dtype)
-    return table if table.dtype == dtype else table.to(dtype)
+def check_activation(activation: str | None) -> None:
+    if activation not in (None, "relu"):
+        raise ValueError(f'activation must be None or "relu", not {activation!r}')
+
+
+def as_tables(x: Tensor, num_domains: int, **tables: Tensor) -> list[Tensor]:
+    channels, device, dtype = x.shape[1], x.device, table_dtype(x.dtype)
+    for name, table in tables.items():
+        if table.shape != ((channels,) if table.dim() == 1 else (num_domains, channels)):
+            raise ValueError(
+                f"{name} must be [{channels}] or [{num_domains}, {channels}], not {list(table.shape)}"
+            )
+        if table.device != device:
+            raise ValueError(f"{name} is on {table.device}, but x is on {device}")
+        if not table.is_floating_point():
+            raise TypeError(f"{name} must hold floating-point numbers, not {table.dtype}")
+    return [table if table.dtype == dtype else table.to(dtype) for table in tables.values()]
 
 
 def as_domain(domain: MaybeTensor, x: Tensor, num_domains: int) -> MaybeTensor:
@@ -56,6 +62,7 @@ def can_fuse(residual: MaybeTensor, x: Tensor) -> bool:
 
 
 def add_and_activate(y: Tensor, residual: MaybeTensor, activation: str | None) -> Tensor:
+    check_activation(activation)
     y = y if residual is None else y + residual
     return y.relu() if activation else y
 

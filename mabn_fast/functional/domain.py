@@ -1,13 +1,14 @@
 """Batch norm with each domain's own batch statistics."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mabn_fast.functional import arguments
-from mabn_fast.functional.plan import Plan
+from mabn_fast.functional.plan import Plan, is_transformed, needs_plain_ops, quick_apply, records_gradient
 from mabn_fast.kernels.interface import MaybeTensor, Normaliser
 from mabn_fast.kernels.reference import REFERENCE, counts
 
@@ -26,7 +27,7 @@ def domain_batch_norm(
 
     Returns y, and the mean and biased variance as [D, C], in fp32 or for fp64 input in fp64. Both are
     0 for a domain with no image. `domain` may be None if there is one domain. All three results are
-    differentiable to any order in reverse mode; the first order is fused.
+    differentiable to any order; the first order is fused.
     """
     run = torch.ops.mabn_fast.domain_batch_norm if torch.compiler.is_compiling() else _run
     return run(x, weight, bias, domain, num_domains, residual, activation, eps)
@@ -48,26 +49,31 @@ def _run(
         return arguments.add_and_activate(y, residual, activation), mean, var
 
     domain = arguments.as_domain(domain, x, num_domains)
-    weight = arguments.as_table("weight", weight, x, num_domains)
-    bias = arguments.as_table("bias", bias, x, num_domains)
+    weight, bias = arguments.as_tables(x, num_domains, weight=weight, bias=bias)
     plan = Plan.of(x, num_domains, activation, eps)
-    y, mean, var, _ = _Forward.apply(x, residual, weight, bias, domain, plan)
+    inputs = x, residual, weight, bias, domain
+    if needs_plain_ops():
+        y, mean, var, _ = DomainBatchNorm.forward(*inputs, replace(plan, backend=REFERENCE), False)
+    elif records_gradient(x, residual, weight, bias):
+        y, mean, var, _ = _apply(*inputs, plan, plan.relu)
+    else:
+        y, mean, var, _ = DomainBatchNorm.forward(*inputs, plan, False)
     return (y, mean[None], var[None]) if domain is None else (y, mean, var)
 
 
-class _Forward(torch.autograd.Function):
+class DomainBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, MaybeTensor]:
-        x, residual, weight, bias, domain, plan = inputs
+        x, residual, weight, bias, domain, plan, want_mask = inputs
         problem = plan.problem(domain)
         mean, var = plan.backend.statistics(problem, x)
         norm = Normaliser(mean, var, weight, plan.eps)
-        y, mask = plan.backend.forward(problem, norm, x, bias, residual, plan.relu, plan.relu)
+        y, mask = plan.backend.forward(problem, norm, x, bias, residual, plan.relu, want_mask)
         return y, mean, var, mask
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[MaybeTensor, ...]) -> None:
-        x, _, weight, _, domain, ctx.plan = inputs
+        x, _, weight, _, domain, ctx.plan, _ = inputs
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight, domain, *output[1:])
 
@@ -78,9 +84,9 @@ class _Forward(torch.autograd.Function):
         x, weight, domain, mean, var, mask = ctx.saved_tensors
         need_x, need_residual, need_weight, need_bias = ctx.needs_input_grad[:4]
         plan = ctx.plan
+        if torch.is_grad_enabled() or is_transformed():  # a second order, through the statistics too
+            plan, mask = plan.in_plain_ops(mask, x)
         backend, problem, norm = plan.backend, plan.problem(domain), Normaliser(mean, var, weight, plan.eps)
-        if torch.is_grad_enabled():  # a second order will follow, through the saved statistics too
-            backend, mask = REFERENCE, backend.unpack_mask(problem, mask, x)
         dy = torch.zeros_like(x) if dy is None else dy
 
         _, _, dweight, dbias = backend.backward(problem, norm, dy, x, mask, (False, False, True))
@@ -97,8 +103,10 @@ class _Forward(torch.autograd.Function):
             dx, dresidual, _, _ = backend.backward(problem, norm, dy, x, mask, want, p, q)
         if need_residual and not plan.relu:
             dresidual = dy
-        return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, None, None
+        return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, *(None,) * 3
 
+
+_apply = quick_apply(DomainBatchNorm)
 
 # One operator for the compiler, for the reason given in frozen.py.
 torch.library.define(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mabn_fast.functional import arguments
-from mabn_fast.functional.plan import Plan, is_transformed, records_gradient
+from mabn_fast.functional.plan import Plan, is_transformed, needs_plain_ops, quick_apply, records_gradient
 from mabn_fast.kernels.interface import MaybeTensor, Normaliser
 from mabn_fast.kernels.reference import REFERENCE
 
@@ -26,7 +26,7 @@ def frozen_batch_norm(
 
     `x` is [N, C, ...]. Each of `mean`, `var`, `weight` and `bias` is [C], or [D, C] with a row for
     each domain. `domain` is an integer [N] in any order, and `activation` is None or "relu".
-    The result is differentiable in every float tensor, to any order, in reverse mode.
+    The result is differentiable in every float tensor, to any order.
     """
     run = torch.ops.mabn_fast.frozen_batch_norm if torch.compiler.is_compiling() else _run
     return run(x, mean, var, weight, bias, domain, residual, activation, eps)
@@ -48,20 +48,25 @@ def _run(
         y = _run(x, mean, var, weight, bias, domain, None, None, eps)
         return arguments.add_and_activate(y, residual, activation)
 
-    tables = {"mean": mean, "var": var, "weight": weight, "bias": bias}
-    rows = [table.shape[0] for table in tables.values() if table.dim() == 2]
+    rows = [table.shape[0] for table in (mean, var, weight, bias) if table.dim() == 2]
     num_domains = rows[0] if rows else 1
-    mean, var, weight, bias = (arguments.as_table(*item, x, num_domains) for item in tables.items())
+    mean, var, weight, bias = arguments.as_tables(
+        x, num_domains, mean=mean, var=var, weight=weight, bias=bias
+    )
     domain = arguments.as_domain(domain, x, num_domains)
-    if mean.requires_grad or var.requires_grad:
-        mean, var, weight, bias = _fold_statistics(mean, var, weight, bias, eps)
-
     plan = Plan.of(x, num_domains, activation, eps)
-    recorded = records_gradient(x, residual, weight, bias)
-    run = _Forward.apply if recorded else _Forward.forward
-    return run(x, residual, weight, bias, mean, var, domain if rows else None, plan, recorded and plan.relu)[
-        0
-    ]
+    if not rows:
+        domain = None
+    if needs_plain_ops():
+        norm = Normaliser(mean, var, weight, eps)
+        return REFERENCE.forward(plan.problem(domain), norm, x, bias, residual, plan.relu, False)[0]
+
+    if mean.requires_grad or var.requires_grad or is_transformed():  # which hides an outer transform's needs
+        mean, var, weight, bias = _fold_statistics(mean, var, weight, bias, eps)
+    inputs = x, residual, weight, bias, mean, var, domain, plan
+    if records_gradient(x, residual, weight, bias):
+        return _apply(*inputs, plan.relu)[0]
+    return FrozenBatchNorm.forward(*inputs, False)[0]
 
 
 def _fold_statistics(mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
@@ -71,7 +76,7 @@ def _fold_statistics(mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, ep
     return [fixed_mean, fixed_var, weight * ratio, bias + weight * (fixed_mean - mean) * (var + eps).rsqrt()]
 
 
-class _Forward(torch.autograd.Function):
+class FrozenBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, MaybeTensor]:
         x, residual, weight, bias, mean, var, domain, plan, want_mask = inputs
@@ -91,15 +96,20 @@ class _Forward(torch.autograd.Function):
             return (None,) * 9
         need_x, need_residual, need_weight, need_bias = ctx.needs_input_grad[:4]
         want = need_x, need_residual and ctx.plan.relu, need_weight or need_bias
-        run = _Backward.apply if torch.is_grad_enabled() or is_transformed() else _Backward.forward
-        dx, dresidual, dweight, dbias = run(dy, *ctx.saved_tensors, ctx.plan, want)
+        x, weight, mean, var, domain, mask = ctx.saved_tensors
+        plan, is_recorded = ctx.plan, torch.is_grad_enabled() or is_transformed()
+        if needs_plain_ops():
+            plan, mask = plan.in_plain_ops(mask, dy)
+            is_recorded = False
+        run = _apply_grad if is_recorded else FrozenBatchNormGrad.forward
+        dx, dresidual, dweight, dbias = run(dy, x, weight, mean, var, domain, mask, plan, want)
         if need_residual and not ctx.plan.relu:
             dresidual = dy
         # Autograd itself adds up the rows of a gradient whose table is shared.
         return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, *(None,) * 5
 
 
-class _Backward(torch.autograd.Function):
+class FrozenBatchNormGrad(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple[MaybeTensor, ...]:
         dy, x, weight, mean, var, domain, mask, plan, want = inputs
@@ -118,12 +128,14 @@ class _Backward(torch.autograd.Function):
         u, _, p, _ = cotangents
         need_dy, need_x, need_weight = ctx.needs_input_grad[:3]
         want = need_dy, need_x and p is not None, need_weight and u is not None
-        backend, problem = ctx.plan.backend, ctx.plan.problem(domain)
-        if torch.is_grad_enabled():  # a third order will follow
-            backend, mask = REFERENCE, backend.unpack_mask(problem, mask, dy)
-        norm = Normaliser(mean, var, weight, ctx.plan.eps)
-        return *backend.double_backward(problem, norm, dy, x, mask, cotangents, want), *(None,) * 6
+        plan = ctx.plan
+        if torch.is_grad_enabled() or is_transformed():  # a third order may follow
+            plan, mask = plan.in_plain_ops(mask, dy)
+        problem, norm = plan.problem(domain), Normaliser(mean, var, weight, plan.eps)
+        return *plan.backend.double_backward(problem, norm, dy, x, mask, cotangents, want), *(None,) * 6
 
+
+_apply, _apply_grad = quick_apply(FrozenBatchNorm), quick_apply(FrozenBatchNormGrad)
 
 # The compiler gets the whole call as one operator: tracing into the functions above would silently
 # drop their second order.

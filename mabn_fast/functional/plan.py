@@ -1,14 +1,17 @@
 """The decisions that a layer's forward call makes and its backward calls reuse."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from mabn_fast.functional.arguments import prefers_channels_last
 from mabn_fast.kernels.interface import Backend, MaybeTensor, Problem
+from mabn_fast.kernels.reference import REFERENCE
 from mabn_fast.kernels.selection import backend_for
 
 
@@ -27,10 +30,36 @@ class Plan:
     def problem(self, domain: MaybeTensor) -> Problem:
         return Problem(domain, self.num_domains, self.channels_last)
 
+    def in_plain_ops(self, mask: MaybeTensor, like: Tensor) -> tuple[Self, MaybeTensor]:
+        """This plan and its ReLU mask for the reference back end, which torch can differentiate."""
+        return replace(self, backend=REFERENCE), self.backend.unpack_mask(self.problem(None), mask, like)
+
 
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is at work. Calling a kernel directly would bypass them."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def needs_plain_ops() -> bool:
+    """Whether a transform is at work that can't see into the kernels: any but `torch.func.grad`'s kind."""
+    if forward_ad._current_level >= 0 or torch.jit.is_tracing():
+        return True
+    return torch._C._are_functorch_transforms_active() and any(
+        level.key() != _functorch.TransformType.Grad for level in _functorch.get_interpreter_stack()
+    )
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the signature binding that `setup_context` costs outside `torch.func`."""
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = function.forward(*inputs)
+        function.setup_context(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
+    quick: Any = type(function.__name__, (torch.autograd.Function,), methods)
+    return lambda *inputs: (function if is_transformed() else quick).apply(*inputs)
 
 
 def records_gradient(*tensors: MaybeTensor) -> bool:

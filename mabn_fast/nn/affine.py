@@ -15,12 +15,13 @@ from mabn_fast.nn.batch_norm import FusedBatchNorm, Override
 def affine_table(model: nn.Module) -> Tensor:
     """[2, channels]: gamma and beta of every fused layer that has them, in `model.modules()` order.
 
-    It is a copy, through which gradients reach the layers' parameters.
+    It is a copy, through which gradients reach the layers' parameters. A missing beta reads as 0.
     """
     layers = affine_layers(model)
-    return torch.stack(
-        [torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])]
-    )
+    betas: list[Tensor] = [
+        torch.zeros_like(layer.weight) if layer.bias is None else layer.bias for layer in layers
+    ]
+    return torch.stack([torch.cat([layer.weight for layer in layers]), torch.cat(betas)])
 
 
 def affine_call(model: nn.Module, tables: Tensor, domain: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -30,10 +31,10 @@ def affine_call(model: nn.Module, tables: Tensor, domain: Tensor, *args: Any, **
     batch statistics, and leaves its running statistics as they are.
     """
     layers = affine_layers(model)
-    affines = split_tables(layers, tables)
-    overrides = [
-        partial(_normalise, layer, *affine, domain) for layer, affine in zip(layers, affines, strict=True)
-    ]
+    affines = dict(zip(layers, split_tables(layers, tables), strict=True))
+    layers = [module for module in model.modules() if isinstance(module, FusedBatchNorm)]
+    call = _Call(domain.to(tables.device), tables.shape[0])
+    overrides = [partial(call.normalise, layer, affines.get(layer)) for layer in layers]
     with overridden(layers, overrides):
         return model(*args, **kwargs)
 
@@ -69,15 +70,38 @@ def overridden(layers: Sequence[FusedBatchNorm], overrides: Sequence[Override]) 
             layer._override = previous
 
 
-def _normalise(
-    layer: FusedBatchNorm,
-    weight: Tensor,
-    bias: Tensor,
-    domain: Tensor,
-    x: Tensor,
-    residual: Tensor | None,
-    activation: str | None,
-) -> Tensor:
-    if (frozen := layer._frozen_statistics()) is not None:
-        return frozen_batch_norm(x, *frozen, weight, bias, domain, residual, activation, layer.eps)
-    return domain_batch_norm(x, weight, bias, domain, weight.shape[0], residual, activation, layer.eps)[0]
+class _Call:
+    """What the layers of one `affine_call` share."""
+
+    def __init__(self, domain: Tensor, num_domains: int) -> None:
+        self.domain, self.num_domains = domain, num_domains
+        self.has_backward = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        self.outer_checkpoint = _current_checkpoint() if self.has_backward else None
+
+    def normalise(
+        self,
+        layer: FusedBatchNorm,
+        affine: tuple[Tensor, Tensor] | None,
+        x: Tensor,
+        residual: Tensor | None,
+        activation: str | None,
+    ) -> Tensor:
+        if self.has_backward and _current_checkpoint() not in (None, self.outer_checkpoint):
+            raise RuntimeError(
+                "affine_call can't run a model that checkpoints its batch norms: they would be recomputed "
+                "without the tables. Put the checkpoint around affine_call instead"
+            )
+        weight, bias = affine or layer._affine(x)
+        tail = residual, activation, layer.eps
+        if (frozen := layer._frozen_statistics()) is not None:
+            domain = self.domain if affine else None
+            return frozen_batch_norm(x, *frozen, weight, bias, domain, *tail)
+        return domain_batch_norm(x, weight, bias, self.domain, self.num_domains, *tail)[0]
+
+
+def _current_checkpoint() -> object:
+    """Identifies the innermost region that the backward pass will run again. None outside any."""
+    if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        return "reentrant"  # only an autograd function's forward switches this off
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
+from mabn_fast.functional.arguments import DTYPES, add_and_activate
+from mabn_fast.functional.plan import is_transformed
+from mabn_fast.kernels.interface import table_dtype
 
 # Stands in for a layer's own arithmetic: (x, residual, activation) -> y.
 Override = Callable[[Tensor, Tensor | None, str | None], Tensor]
@@ -32,20 +35,38 @@ class FusedBatchNorm(Fusable, _BatchNorm):
     def forward(self, input: Tensor, residual: Tensor | None = None, activation: str | None = None) -> Tensor:
         self._check_input_dim(input)
         if self._override is not None:
-            return self._override(input, residual, activation)
-        weight, bias = self._affine(input)
-        if (frozen := self._frozen_statistics()) is not None:
-            return frozen_batch_norm(input, *frozen, weight, bias, None, residual, activation, self.eps)
+            return self._override(_in_output_layout(input), residual, activation)
+        weight, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
+        if not self._is_ordinary(input, weight, bias, mean, var):
+            return add_and_activate(_BatchNorm.forward(self, input), residual, activation)
 
-        count = input.numel() // max(input.shape[1], 1)
-        if count == 1:
-            raise ValueError(
-                f"Expected more than 1 value per channel when training, got input size {input.size()}"
-            )
-        y, mean, var = domain_batch_norm(input, weight, bias, None, 1, residual, activation, self.eps)
+        x = _in_output_layout(input)
+        if weight is None or bias is None:
+            weight, bias = self._affine(x)
+        if not self.training and mean is not None and var is not None:
+            return frozen_batch_norm(x, mean, var, weight, bias, None, residual, activation, self.eps)
+        y, *statistics = domain_batch_norm(x, weight, bias, None, 1, residual, activation, self.eps)
         if self.training and self.track_running_stats:
-            self._track(mean[0].detach(), var[0].detach(), count)
+            self._track(mean, var, statistics, x.numel() // x.shape[1])
         return y
+
+    def _is_ordinary(self, x: Tensor, *tensors: Tensor | None) -> bool:
+        """False for the calls that torch refuses or treats specially. Those go to torch, and so match it."""
+        if torch.jit.is_tracing() or x.layout != torch.strided or x.dtype not in DTYPES:
+            return False
+        mean, var = tensors[2:]
+        fewest = 2 if self.training or mean is None else 1
+        channels, device = x.shape[1], x.device
+        if not (self.eps > 0 and channels > 0 and x.numel() >= fewest * channels):
+            return False
+        dtypes = set()
+        for tensor in tensors:
+            if tensor is not None:
+                if tensor.shape != (channels,) or tensor.device != device:
+                    return False
+                dtypes.add(tensor.dtype)
+        dtype = dtypes.pop() if dtypes else x.dtype
+        return not dtypes and dtype in (x.dtype, table_dtype(x.dtype)) and (mean is None) == (var is None)
 
     def _affine(self, x: Tensor) -> tuple[Tensor, Tensor]:
         weight, bias = self.weight, self.bias
@@ -59,19 +80,36 @@ class FusedBatchNorm(Fusable, _BatchNorm):
         mean, var = self.running_mean, self.running_var
         return None if self.training or mean is None or var is None else (mean, var)
 
-    def _track(self, mean: Tensor, biased_var: Tensor, count: int) -> None:
+    def _track(self, mean: Tensor | None, var: Tensor | None, statistics: list[Tensor], count: int) -> None:
         rate: float | Tensor = self.momentum or 0.0
-        if self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
+        if (batches := self.num_batches_tracked) is not None:
+            batches.add_(1)
             if self.momentum is None:
-                rate = 1 / self.num_batches_tracked.to(mean.dtype)
-        if count > 0:
-            for running, batch in (
-                (self.running_mean, mean),
-                (self.running_var, biased_var * (count / (count - 1))),
-            ):
-                if running is not None:
-                    running.copy_(torch.lerp(running.to(batch.dtype), batch, rate))
+                rate = 1 / batches.to(statistics[0].dtype)  # a tensor: reading it would stall a GPU
+        if mean is not None and var is not None:
+            _blend(mean, 1 - rate, statistics[0], rate)
+            _blend(var, 1 - rate, statistics[1], rate * (count / (count - 1)))
+
+
+def _blend(running: Tensor, keep: float | Tensor, batch: Tensor, take: float | Tensor) -> None:
+    """running = keep * running + take * batch. `lerp` would turn an overflowed variance into NaN."""
+    batch = batch.detach()[0]
+    if torch.compiler.is_compiling() or is_transformed():
+        running.copy_(running.to(batch.dtype) * keep + batch * take)
+    # Like torch's update, `.data` leaves the version alone: an eval-mode call may have saved the tensor.
+    elif isinstance(take, Tensor) or running.dtype != batch.dtype:
+        running.data.copy_(running.to(batch.dtype) * keep + batch * take)
+    else:
+        running.data.mul_(keep).add_(batch, alpha=take)
+
+
+def _in_output_layout(x: Tensor) -> Tensor:
+    """The kernels keep their input's layout. This gives torch's, on which a later `view` may rely."""
+    if x.is_contiguous():
+        return x
+    batch, channel, *space = x.stride()
+    is_channels_last = len(space) > 1 and batch >= space[0] >= space[-2] >= space[-1] >= channel > 0
+    return x if is_channels_last else x.contiguous()
 
 
 class FusedBatchNorm1d(FusedBatchNorm, nn.BatchNorm1d):

@@ -160,7 +160,7 @@ class _Finder:
 
     def _side_calls(self, node: ast.expr) -> tuple[str, ...] | None:
         """The children that an expression calls, or None if it does anything else."""
-        if _is_dotted(node) or isinstance(node, ast.Constant):
+        if isinstance(node, ast.Name | ast.Constant):
             return ()
         if (child := self._child_call(node)) and (inner := self._side_calls(child[1])) is not None:
             return *inner, child[0]

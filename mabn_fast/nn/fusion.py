@@ -1,7 +1,7 @@
 """Fusion at call time. A batch norm waits for its addition and ReLU only while nobody could tell."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +9,15 @@ from torch.nn.modules import module as torch_module
 
 from mabn_fast.functional.arguments import can_fuse
 from mabn_fast.nn.batch_norm import Fusable
+from mabn_fast.nn.convolution import FreezableConv1d, FreezableConv2d, FreezableConv3d
+from mabn_fast.nn.pooling import LeanMaxPool2d
 
 _RELUS = (nn.functional.relu, nn.functional.relu_, torch.relu, torch.relu_)
 # Layers that write to no tensor but their own, and draw no random number.
 _HARMLESS = (
-    *(nn.Identity, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
+    *(FreezableConv1d, FreezableConv2d, FreezableConv3d, LeanMaxPool2d, nn.Identity, nn.Linear),
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d),
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
 )
 
 
@@ -43,7 +46,7 @@ def is_transparent(module: Any) -> bool:
     return module is None or (type(module) is nn.Identity and not is_watched(module))
 
 
-def is_sequence(module: Any) -> bool:
+def is_sequence(module: Any) -> TypeGuard[nn.Sequential]:
     """Whether a module calls its children in turn, as `nn.Sequential` does."""
     return isinstance(module, nn.Sequential) and (
         type(module).forward is nn.Sequential.forward or type(module).forward is FusedSequence.forward
@@ -69,9 +72,18 @@ def can_overtake(module: Any, layer: Fusable) -> bool:
         return all(can_overtake(child, layer) for child in module)
     if isinstance(module, Fusable):
         return module._takes_residual and all(is_transparent(child) for child in module._modules.values())
-    return any(type(module).forward is kind.forward for kind in _HARMLESS) and type(
-        module
-    ).__module__.startswith(("torch.nn.modules.", "mabn_fast."))
+    return type(module) in _HARMLESS
+
+
+def obstacle(owner: Any, layer: Fusable, through: tuple[str, ...], past: tuple[str, ...]) -> str | None:
+    """The name of a child of `owner` that keeps `layer` from waiting, as described in `Chain`."""
+    for name in through:
+        if not is_transparent(getattr(owner, name, None)):
+            return name
+    for name in past:
+        if not can_overtake(getattr(owner, name, None), layer):
+            return name
+    return None
 
 
 def run_sequence(modules: Sequence[Any], x: Any) -> Any:
@@ -122,14 +134,8 @@ class Steps:
 
     def _mabn_defer(self, module: Any, x: Any, through: tuple[str, ...], past: tuple[str, ...]) -> Any:
         layer = final_layer(module)
-        if layer is None:
+        if layer is None or obstacle(self, layer, through, past):
             return module(x)
-        for name in through:
-            if not is_transparent(getattr(self, name, None)):
-                return module(x)
-        for name in past:
-            if not can_overtake(getattr(self, name, None), layer):
-                return module(x)
         return Deferred(layer, _input_of(layer, module, x))
 
     def _mabn_add(self, left: Any, right: Any, inplace: bool) -> Any:
@@ -138,7 +144,7 @@ class Steps:
                 return Deferred(left.layer, left.x, right)
             left = left.run()
         elif isinstance(right, Deferred):
-            if right.accepts(left):
+            if right.accepts(left) and left.stride() == right.x.stride():  # a sum has its left's layout
                 return Deferred(right.layer, right.x, left)
             right = right.run()
         if not inplace:

@@ -28,8 +28,6 @@ def edited(
                     new_code, function.__globals__, None, function.__defaults__, function.__closure__
                 )
                 new.__kwdefaults__ = function.__kwdefaults__
-                new.__doc__, new.__annotations__ = function.__doc__, function.__annotations__
-                vars(new).update(vars(function))
                 return new, result
     return None
 

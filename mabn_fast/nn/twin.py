@@ -1,21 +1,27 @@
 """A second tree of modules over a model's own tensors."""
 
-from collections import OrderedDict
-from collections.abc import Callable
+import copy
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.module import _WrappedHook
 
 Model = TypeVar("Model", bound=nn.Module)
 
 # `.to()` and `.half()` replace entries of these, so sharing the tensors alone would convert half a twin.
 _SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set")
-_OWN = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict) and name not in _SHARED]
+_REGISTRIES = [
+    name for name, value in vars(nn.Module()).items() if isinstance(value, dict) and name not in _SHARED
+]
 _CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_DROPPED = ("_compiled_call_impl", "_override")  # both are bound to the original
 
 
 def is_sealed(module: nn.Module) -> bool:
@@ -35,21 +41,30 @@ def twin(model: Model) -> Model:
 
     Unlike `deepcopy`, this shares all the rest, so a hook still writes to the list that its owner reads.
     """
-    modules = open_modules(model)
-    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules}
-    redirect = _Redirect(twins)
-    for module in modules:
-        state = vars(twins[id(module)])
+    pairs = [(module, object.__new__(type(module))) for module in open_modules(model)]
+    known: dict[int, tuple[Any, Any]] = {}
+    for module, new in pairs:
+        known[id(module)] = module, new
+        for name in _REGISTRIES:
+            registry = vars(module)[name]
+            vars(new)[name] = type(registry)()
+            known[id(registry)] = registry, vars(new)[name]
+
+    in_attribute, in_hook = _Redirect(known, copies_state=True), _Redirect(known, copies_state=False)
+    for module, new in pairs:
         for name, value in vars(module).items():
-            if name in _OWN:
-                state[name] = redirect.own(value)
-            elif name != "_compiled_call_impl":  # compiled for the original
-                state[name] = value if name in _SHARED else redirect(value)
-        for name in _CALL_HOOKS:
-            for key, hook in state[name].items():
-                if not getattr(hook, "__module__", "").startswith("torch.nn."):  # torch looks its own up
-                    state[name][key] = _InheritedHook(hook, vars(module)[name], key)
-    return twins.get(id(model), model)
+            if name not in _DROPPED:
+                vars(new)[name] = value if name in _SHARED else in_attribute.with_holder(value)
+    for module, new in pairs:
+        for name in _REGISTRIES:
+            registry = vars(module)[name]
+            for key, value in registry.items():
+                entry = in_hook(value)
+                # torch finds its own hooks, such as pruning's, by their class.
+                if name in _CALL_HOOKS and not str(getattr(value, "__module__", "")).startswith("torch.nn."):
+                    entry = _InheritedHook(entry, registry, key)
+                vars(new)[name][key] = entry
+    return in_hook(model)
 
 
 @dataclass
@@ -72,42 +87,64 @@ def _do_nothing(*_: Any) -> None:
     pass
 
 
+@dataclass
 class _Redirect:
     """Maps a value to one that refers to the twins, or to itself if it refers to no module."""
 
-    def __init__(self, twins: dict[int, Any]) -> None:
-        self._done = dict(twins)
-        self._visited: list[Any] = []  # keeps the ids in `_done` from being reused
+    known: dict[int, tuple[Any, Any]]  # id: (value, result). Holding the value keeps its id from reuse
+    copies_state: bool  # not for a hook: its owner is reading the lists and dicts that it holds
 
     def __call__(self, value: Any) -> Any:
-        if id(value) not in self._done:
-            self._visited.append(value)
-            self._done[id(value)] = value  # ends a cycle
-            self._done[id(value)] = self._rebuild(value)
-        return self._done[id(value)]
+        if id(value) not in self.known:
+            self.known[id(value)] = value, value  # ends a cycle
+            self.known[id(value)] = value, self._rebuild(value)
+        return self.known[id(value)][1]
 
-    def own(self, registry: dict[Any, Any]) -> dict[Any, Any]:
-        return type(registry)((key, self(value)) for key, value in registry.items())
+    def with_holder(self, value: Any) -> Any:
+        """Also looks into a plain object, but not on into others: those may reach the whole program."""
+        opaque = nn.Module, torch.Tensor, type, ModuleType, FunctionType, MethodType
+        is_holder = self(value) is value and hasattr(value, "__dict__") and not isinstance(value, opaque)
+        if is_holder and (state := self._changed(vars(value).items())):
+            holder = copy.copy(value)
+            vars(holder).update(state)
+            self.known[id(value)] = value, holder
+        return self(value)
 
-    def _changed(self, parts: Any) -> list[Any] | None:
+    def _changed(self, parts: Iterable[Any]) -> list[Any] | None:
         old = list(parts)
         new = [self(part) for part in old]
         return new if any(a is not b for a, b in zip(old, new, strict=True)) else None
 
     def _rebuild(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in (list, tuple, set) and (items := self._changed(value)):
+        kind: Any = type(value)
+        if isinstance(value, tuple) and (items := self._changed(value)):
+            return getattr(kind, "_make", kind)(items)
+        if self.copies_state and kind in (list, set) and (items := self._changed(value)):
             return kind(items)
-        if kind in (dict, OrderedDict) and (items := self._changed(value.items())):
-            return kind(items)
+        if (
+            self.copies_state
+            and kind in (dict, OrderedDict, defaultdict)
+            and (items := self._changed(value.items()))
+        ):
+            return defaultdict(value.default_factory, items) if kind is defaultdict else type(value)(items)
+        if kind is weakref.ref and (parts := self._changed([value()])):
+            return weakref.ref(*parts)
         if kind is MethodType and (parts := self._changed([value.__func__, value.__self__])):
             return MethodType(*parts)
-        if kind is partial and (parts := self._changed([value.func, value.args, value.keywords])):
-            return partial(parts[0], *parts[1], **parts[2])
-        if kind is CellType and value != CellType() and (parts := self._changed([value.cell_contents])):
+        if kind is partial and (parts := self._changed([value.func, value.args, *value.keywords.items()])):
+            return partial(parts[0], *parts[1], **dict(parts[2:]))
+        if kind is CellType and _is_filled(value) and (parts := self._changed([value.cell_contents])):
             return CellType(*parts)
         if kind is FunctionType and (parts := self._changed([value.__defaults__, value.__closure__])):
             function = FunctionType(value.__code__, value.__globals__, value.__name__, *parts)
             function.__kwdefaults__ = value.__kwdefaults__
             return function
+        if kind is _WrappedHook and value.with_module:
+            return _WrappedHook(self(value.hook), self(value.module()))
+        if kind is _InheritedHook:
+            return _InheritedHook(self(value.hook), value.registry, value.key)
         return value
+
+
+def _is_filled(cell: CellType) -> bool:
+    return cell != CellType()  # an empty cell equals only another, and compares no contents

@@ -1,12 +1,15 @@
 """Subclasses, made on demand, of classes that this package can't know or won't import."""
 
 import inspect
-from functools import cache, partial
+from abc import ABCMeta
+from collections.abc import Callable
+from functools import cache, partial, wraps
 from types import FunctionType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 from torch import nn
 
+from mabn_fast.nn.batch_norm import Fusable
 from mabn_fast.nn.chains import Chain, Roles, rewrite
 from mabn_fast.nn.source import edited
 
@@ -21,6 +24,14 @@ class Variant:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """pickle finds a class by its name, which here is the original's."""
         return _blank, self._mabn_recipe, self.__getstate__()
+
+
+def can_vary(cls: type) -> bool:
+    """False if a class would notice a subclass, or copies itself in a way of its own."""
+    special = {"__init_subclass__", "__reduce__", "__reduce_ex__", "__deepcopy__"}
+    return type(cls) in (type, ABCMeta) and all(
+        base in (object, Generic, Fusable) or special.isdisjoint(vars(base)) for base in cls.__mro__
+    )
 
 
 def _blank(*recipe: Any) -> nn.Module:
@@ -40,13 +51,24 @@ def variant(original: type[nn.Module], mixin: type, roles: Roles | None) -> type
             if result is None:
                 unread.append(name)
             elif result[1]:
-                namespace[name] = result[0]
+                namespace[name] = _unless_patched(original, name, method, result[0])
                 chains += result[1]
     namespace.update(
         _mabn_recipe=(original, mixin, roles), _mabn_chains=tuple(chains), _mabn_unread=tuple(unread)
     )
     bases = (mixin,) if issubclass(mixin, original) else (mixin, original)
     return type(original.__name__, (Variant, *bases), namespace)
+
+
+def _unless_patched(cls: type, name: str, stock: FunctionType, rewritten: FunctionType) -> Callable[..., Any]:
+    """The rewritten method, for as long as its class has the method that it came from."""
+
+    @wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        current = getattr(cls, name)
+        return (rewritten if current is stock else current)(*args, **kwargs)
+
+    return method
 
 
 def _methods(cls: type) -> list[tuple[str, FunctionType]]:
