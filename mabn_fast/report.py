@@ -1,0 +1,30 @@
+"""Summarise finished runs as tables and plots."""
+
+import sys
+from pathlib import Path
+
+import tyro
+
+from mabn_fast.experiment.command import exit_status
+from mabn_fast.experiment.reports.document import write_report
+
+
+def _report(runs: list[str], /, out: Path, plots: bool = True) -> None:
+    """Summarise finished runs as tables and plots, over their seeds, folds and targets.
+
+    Args:
+        runs: Run folders, or folders that hold runs.
+        out: The folder for report.md, report.csv and the plots.
+        plots: Draw the plots, as PNG and PDF.
+    """
+    for note in write_report(runs, out.expanduser(), plots):
+        print(f"warning: {note}", file=sys.stderr)
+    print(f"Wrote {out / 'report.md'}", file=sys.stderr)
+
+
+def main(argv: list[str] | None = None) -> int:
+    return exit_status(lambda: tyro.cli(_report, args=argv, prog="python -m mabn_fast.report"))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
