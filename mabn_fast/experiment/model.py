@@ -77,7 +77,10 @@ def load_model(path: Path) -> tuple[Method, Blueprint]:
     blueprint = Blueprint.from_stored(metadata["blueprint"])
     with torch.random.fork_rng([]):  # the initial weights are overwritten, so leave the caller's stream alone
         method = blueprint.build(pretrained=False)
-    method.load_state_dict(tensors)
+    try:
+        method.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise UserError(f"{path} is from another release, and doesn't fit this one. {error}") from error
     return method, blueprint
 
 
