@@ -89,7 +89,7 @@ def _forced(backend: str) -> AbstractContextManager[Any]:
 
 
 def _problems(device: torch.device) -> list[str]:
-    problems = []
+    problems: list[str] = []
     try:
         for layout, dtype in _CASES:
             inputs = _inputs(layout, dtype, device, seed=0)
