@@ -15,7 +15,7 @@ from mabn_fast.data.preprocessing import Preprocessing, per_channel
 # How many uniform numbers each augmentation consumes for an image.
 CROP_NOISE = 6
 JITTER_NOISE = 6
-STYLE_NOISE = 11
+STYLE_NOISE = 15
 
 _LUMA = (0.299, 0.587, 0.114)
 _OVERHANG = 0.08  # how far a crop may slide past the edge, in half-widths: even a full crop shifts
@@ -36,8 +36,7 @@ def crop(images: Tensor, noise: Tensor, min_area: float, preprocessing: Preproce
         x, y = angle.cos() * x - angle.sin() * y, angle.sin() * x + angle.cos() * y
     x = width * x + _signed(across) * (1 - width + _OVERHANG)
     y = height * y + _signed(down) * (1 - height + _OVERHANG)
-    grid = torch.stack(torch.broadcast_tensors(x, y), dim=-1)
-    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    return _resample(images, x, y)
 
 
 def jitter(images: Tensor, noise: Tensor) -> Tensor:
@@ -51,9 +50,29 @@ def jitter(images: Tensor, noise: Tensor) -> Tensor:
     return images.mul_(gain * (1 + 0.4 * contrast)).sub_(gain * 0.4 * contrast * level).clamp_(0, 1)
 
 
-def restyle(images: Tensor, noise: Tensor, strength: float) -> Tensor:
-    """Another camera's colour response. It depends on the noise alone, never on the image's content."""
-    amount = strength * _signed(noise)[:, :, None, None]
+def restyle(images: Tensor, noise: Tensor, strength: float, photometric: bool) -> Tensor:
+    """Another camera's framing and colour response. They depend on the noise alone, never on the content."""
+    scale = strength * noise[:, :1, None, None]  # real shifts range from none to severe, so these do too
+    amount = scale * _signed(noise[:, 1:, None, None])
+    images = _reframe(images, *amount[:, :3].unbind(1))
+    return _recolour(images, amount[:, 3:], scale) if photometric else images
+
+
+def _reframe(images: Tensor, zoom: Tensor, stretch: Tensor, slant: Tensor) -> Tensor:
+    x, y = _pixel_centres(images, 3)[None, None, :], _pixel_centres(images, 2)[None, :, None]
+    x, y = (
+        (x + 0.3 * slant * y) * torch.exp(0.4 * zoom + 0.15 * stretch),
+        y * torch.exp(0.4 * zoom - 0.15 * stretch),
+    )
+    return _resample(images, x, y)
+
+
+def _resample(images: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    grid = torch.stack(torch.broadcast_tensors(x, y), dim=-1)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def _recolour(images: Tensor, amount: Tensor, strength: Tensor) -> Tensor:
     gain, offset, saturation, hue, contrast, brightness, gamma = amount.split([3, 3, 1, 1, 1, 1, 1], dim=1)
     images = _mix_channels(images, 1 + 0.8 * saturation, 0.1 * hue)
     slope = torch.exp(0.3 * gain + 0.5 * contrast - 0.2 * strength)  # mostly below 1, so little is clipped

@@ -78,10 +78,12 @@ class Batch:
         return [Batch(tensors, self.preprocessing) for tensors in slices]
 
     def restyled(self, strength: float = 1.0) -> "Batch":
-        """Each group as a simulated new domain: one random colour response for all its images."""
-        if not self.preprocessing.photometric or strength == 0:
+        """Each group as a simulated new domain: one random framing and colour response for all its images."""
+        if strength == 0:
             return self
-        pixels = augment.restyle(self._pixels(), self._noise("style"), strength)
+        pixels = augment.restyle(
+            self._pixels(), self._noise("style"), strength, self.preprocessing.photometric
+        )
         images = pixels.unflatten(0, (self.groups, self.size))
         return Batch(self.tensors | {"images": images}, self.preprocessing)
 

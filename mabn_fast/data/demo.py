@@ -9,7 +9,7 @@ from mabn_fast.data.dataset import Dataset
 from mabn_fast.data.preprocessing import Preprocessing
 from mabn_fast.data.readers import InMemory
 
-_CAMERAS = {"train": 40, "val": 10, "test": 40}
+_CAMERAS = {"train": 20, "val": 20, "test": 40}
 _DIGITS = {"train": 1000, "val": 250, "test": 547}  # of 1,797; none is shared between splits
 _SHOTS = 150
 _SIZE = 32  # other sizes are resized from this as they are read

@@ -6,7 +6,6 @@ DEMO: dict[str, Any] = {
     "backbone": "small",
     "image_size": 32,
     "joint_steps": 1500,
-    "meta_steps": 200,
     "head_hidden": 512,
     "head_output": 64,
 }

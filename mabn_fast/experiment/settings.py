@@ -48,7 +48,7 @@ class Core:
     head_steps: int = 200
     """mabn: steps that train the self-supervised head, if the network was trained without it."""
     meta_steps: int | None = None
-    """Default: as many as --meta-epochs takes."""
+    """Default: 80 for mabn-plus; otherwise as many as --meta-epochs takes."""
     meta_epochs: float | None = None
     """Default: 10."""
     validations: int | None = None
@@ -149,6 +149,8 @@ def checked(settings: Settings) -> Settings:
         "tent": "batch" if settings.method == "tent" else "off",
         "adabn": settings.method == "mabn-plus",
     }
+    if settings.method == "mabn-plus" and settings.meta_epochs is None:
+        defaults["meta_steps"] = 80  # it learns few numbers, however much data there is
     changes = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
     for name in "data", "reuse", "reuse_joint", "weights":  # so that a run resumes from any folder
         path = getattr(settings, name)

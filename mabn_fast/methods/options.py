@@ -25,7 +25,7 @@ class Options:
 
     support: int = 32
     """Unlabeled images that one adaptation sees."""
-    query: int = 32
+    query: int = 16
     """Labelled images that score one adaptation during meta-training."""
     meta_batch: int = 4
     """Domains in a meta step, over all processes."""
@@ -52,11 +52,11 @@ class Options:
     byol_target: Literal["ema", "own"] = "ema"
     """After the joint stage, BYOL's targets come from the frozen average or from the model itself."""
 
-    blend: float = 0.3
-    """mabn-plus: how far statistics move toward the support set's, before meta-training."""
-    blend_lr: float = 0.03
+    blend: float = 0.85
+    """mabn-plus: the furthest that statistics move toward the support set's, before meta-training."""
+    blend_lr: float = 0.1
     """mabn-plus: the rate at which those weights are meta-learned."""
-    restyle: float = 1.0
+    restyle: float = 1.5
     """mabn-plus: strength of the simulated shift in each episode; 0 for none."""
     back_off: bool = True
     """mabn-plus: adapt less to a support set that seems to show a single class."""

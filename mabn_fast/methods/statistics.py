@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
-from mabn_fast.functional.statistics import domain_statistics
-from mabn_fast.nn.affine import affine_layers, affine_table, overridden, split_tables
+from mabn_fast.functional import domain_batch_norm
+from mabn_fast.nn.affine import affine_layers, overridden, split_tables
 
 Pair = tuple[Tensor, Tensor]
 
@@ -42,33 +41,6 @@ def with_batch_statistics(model: nn.Module, tables: Tensor, domain: Tensor, *arg
     overrides = [partial(normalise, *pair) for pair in zip(layers, split_tables(layers, tables), strict=True)]
     with overridden(layers, overrides):
         return model(*args), stacked([seen[layer] for layer in layers])
-
-
-def with_blended_statistics(
-    model: nn.Module, weights: Tensor, domain: Tensor, x: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Move each layer's mean and variance toward each domain's, by `weights` ([D, 2, channels]).
-
-    A layer sees images that the layers before it have already corrected. Returns the model's output, and
-    the tables that reproduce it with the stored statistics. Gradients reach `weights` only through each
-    layer's own blend, so this pass keeps no graph.
-    """
-    layers, seen = affine_layers(model), {}
-
-    def normalise(
-        layer: Any, weight: Pair, x: Tensor, residual: Tensor | None, activation: str | None
-    ) -> Tensor:
-        mean, var = seen[layer] = domain_statistics(x, domain, len(weights))
-        mean, var = layer.running_mean.lerp(mean, weight[0]), layer.running_var.lerp(var, weight[1])
-        return frozen_batch_norm(
-            x, mean, var, layer.weight, layer.bias, domain, residual, activation, layer.eps
-        )
-
-    pairs = zip(layers, split_tables(layers, weights.detach()), strict=True)
-    with torch.no_grad(), overridden(layers, [partial(normalise, *pair) for pair in pairs]):
-        outputs = model(x)
-    statistics = stored_statistics(model).lerp(stacked([seen[layer] for layer in layers]), weights)
-    return outputs, fold(model, affine_table(model), statistics)
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ def demo():
 def test_splits_share_no_camera_and_no_digit(demo):
     cameras = {split: demo.by_domain(split) for split in demo.splits}
     assert [list(own) for own in cameras.values()] == [
-        list(range(*at)) for at in [(0, 40), (40, 50), (50, 90)]
+        list(range(*at)) for at in [(0, 20), (20, 40), (40, 80)]
     ]
     assert {len(rows) for own in cameras.values() for rows in own.values()} == {150}
     digits = torch.cat([own.unique() for own in choose_digits(torch.Generator().manual_seed(0)).values()])
