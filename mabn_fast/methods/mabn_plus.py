@@ -72,7 +72,7 @@ class MabnPlus(Method):
 
     def caution(self, support: Batch) -> str | None:
         if support.size < FEW_IMAGES:
-            return f"Adapting from under {FEW_IMAGES} images can do harm where the shift is mild. More work better."
+            return f"Adapting from under {FEW_IMAGES} images can do harm where the shift is mild."
         if not self._looks_like_one_class(support).item():
             return None
         effect = "The adaptation is held back." if self.options.back_off else "Adapting to them may do harm."
@@ -120,7 +120,7 @@ class MabnPlus(Method):
 
 
 def _distance(seen: Tensor, stored: Tensor, eps: float) -> Tensor:
-    """[D], from statistics [D, 2, C] and [2, C]. No channel counts for more than 1, so dead ones can't rule."""
+    """[D], from statistics [D, 2, C] and [2, C]. A channel counts at most 1, so dead ones can't rule."""
     (mean, var), (stored_mean, stored_var) = seen.unbind(1), stored
     gap = (mean - stored_mean).square() + (var.sqrt() - stored_var.sqrt()).square()
     return (gap / (gap + stored_var + eps)).mean(1)

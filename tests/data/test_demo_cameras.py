@@ -38,4 +38,4 @@ def test_another_size_shows_the_same_scenes_whatever_the_global_seed(demo):
         torch.manual_seed(123)
         larger = open_dataset(None, None, target=None, size=96)
     assert larger.fingerprint() == demo.fingerprint()
-    assert torch.equal(larger.read(13_000)[:, 1::3, 1::3], demo.read(13_000))
+    assert torch.equal(larger.read(11_000)[:, 1::3, 1::3], demo.read(11_000))
