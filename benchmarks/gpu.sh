@@ -1,0 +1,86 @@
+#!/usr/bin/env bash
+# Builds, tests and benchmarks on a bare, offline GPU machine within 8 minutes.
+#
+#   benchmarks/gpu.sh [--cpu] [FOLDER]
+#
+# The most important stages come first. Each adds a line to FOLDER/summary.md (runs/gpu by default)
+# and leaves its log and its table of ratios beside it, so a run that is cut short keeps its results.
+# --cpu rehearses the same stages with no GPU, at tiny sizes and with ten times the time.
+#
+# Needs python with torch, Triton, numpy and setuptools, and cmake, g++ and nvcc. Stages that need more
+# (pytest, pytest-benchmark, hypothesis, torchvision) are skipped without it, and say so.
+# Exits with status 1 if a stage failed or ran out of time.
+set -uo pipefail
+
+device=cuda sizes=() patience=1 kernels="gpu_" layers="cuda or triton"
+if [[ ${1-} == --cpu ]]; then
+  device=cpu sizes=(--quick) patience=10 kernels="baseline and not large" layers="baseline"
+  shift
+fi
+if [[ $# -gt 1 || ${1-} == -* ]]; then
+  echo "usage: $0 [--cpu] [FOLDER]" >&2
+  exit 2
+fi
+root=$(realpath "$(dirname "$0")/..")
+out=$(realpath -m "${1-$root/runs/gpu}")
+mkdir -p "$out" && cd "$root" || exit 2
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 MABN_FAST_TEST_HUGE=1
+deadline=$((470 * patience)) status=0
+
+# Prints those of the named modules that are not installed.
+missing() {
+  python -c 'import sys, importlib.util as u; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))' "$@"
+}
+
+# stage NAME SECONDS "MODULES" COMMAND...
+stage() {
+  local name=$1 limit=$(($2 * patience)) start=$SECONDS absent verdict
+  absent=$(missing $3)
+  shift 3
+  ((limit > deadline - start)) && limit=$((deadline - start))
+  if [[ $absent ]]; then
+    verdict="SKIPPED: needs $absent"
+  elif ((limit < 10)); then
+    verdict="SKIPPED: no time left"
+  else
+    timeout --kill-after=5 "$limit" "$@" >"$out/$name.log" 2>&1
+    case $? in
+      0) verdict="passed" ;;
+      124) verdict="OUT OF TIME" status=1 ;;
+      *) verdict="FAILED" status=1 && tail -n 30 "$out/$name.log" ;;
+    esac
+    verdict+=" after $((SECONDS - start)) s; $(tail -n 1 "$out/$name.log")"
+  fi
+  echo "- $name: $verdict" | tee -a "$out/summary.md"
+}
+
+# measure NAME SECONDS TESTS...
+measure() {
+  local table=$out/$1.md
+  rm -f "$table"
+  stage "$1" "$2" "pytest pytest_benchmark torchvision" \
+    python -m pytest -q "${@:3}" --device "$device" "${sizes[@]}" --ratios "$table"
+  [[ ! -f $table ]] || { echo && cat "$table" && echo; } | tee -a "$out/summary.md"
+}
+
+if [[ $device == cuda ]] && ! python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+  echo "torch sees no GPU; --cpu rehearses without one" >&2
+  exit 2
+fi
+# Most of the tests' time is Triton compiling, which many cores shorten.
+workers=()
+[[ $device == cpu || $(missing xdist) ]] || workers=(-n 8)
+tests=(env OMP_NUM_THREADS=2 python -m pytest -q "${workers[@]}")
+
+echo "# $device, $(date -u '+%F %R') UTC" >"$out/summary.md"
+stage build 120 "torch setuptools" python setup.py build_ext --inplace
+stage info 90 torch python -m mabn_fast.info
+measure bandwidth 60 benchmarks/test_kernels.py -k bandwidth
+measure meta-step 120 benchmarks/test_meta_step.py
+stage kernel-tests 150 pytest "${tests[@]}" --noconftest tests/kernels -k "$kernels"
+stage graph-tests 60 "pytest hypothesis" "${tests[@]}" tests/engine/test_graphs.py
+measure bn-add-relu 180 benchmarks/test_kernels.py -k "not bandwidth"
+stage layer-tests 120 "pytest hypothesis" "${tests[@]}" tests/functional -k "$layers"
+measure models 180 benchmarks/test_drop_in.py benchmarks/test_many_domains.py
+echo "Results are in $out"
+exit $status
