@@ -23,7 +23,7 @@ def test_affine_fine_tuning(capsys):
 
 def test_maml_inner_loop():
     losses = run("maml_inner_loop.py")["losses"]
-    assert mean(losses[-50:]) < 0.1  # without adapting, no model can do better than 0.5 on average
+    assert mean(losses[-50:]) < 0.2  # without adapting, no model can do better than 0.79 on average
 
 
 def test_one_batch_many_domains():

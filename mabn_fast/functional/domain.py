@@ -54,11 +54,16 @@ def _run(
     inputs = x, residual, weight, bias, domain
     if needs_plain_ops():
         y, mean, var, _ = DomainBatchNorm.forward(*inputs, replace(plan, backend=REFERENCE), False)
-    elif records_gradient(x, residual, weight, bias):
-        y, mean, var, _ = _apply(*inputs, plan, plan.relu)
     else:
-        y, mean, var, _ = DomainBatchNorm.forward(*inputs, plan, False)
+        y, mean, var, _ = run_checked(*inputs, plan)
     return (y, mean[None], var[None]) if domain is None else (y, mean, var)
+
+
+def run_checked(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, MaybeTensor]:
+    """For a caller that has checked (x, residual, weight, bias, domain, plan) itself. Adds the ReLU mask."""
+    if records_gradient(*inputs[:4]):
+        return _apply(*inputs, inputs[-1].relu)
+    return DomainBatchNorm.forward(*inputs, False)
 
 
 class DomainBatchNorm(torch.autograd.Function):
@@ -94,10 +99,10 @@ class DomainBatchNorm(torch.autograd.Function):
         if need_x or (need_residual and plan.relu):
             # Through the statistics, x also gets p * h + q.
             count = max(x.shape[0] * math.prod(x.shape[2:]), 1) if domain is None else counts(problem, x)
-            deviation = (var + plan.eps).sqrt()
-            factor = weight / (deviation * -count)
+            inverse_deviation = (var + plan.eps).rsqrt()
+            factor = weight * inverse_deviation / -count
             p, q = factor * dweight, factor * dbias
-            p = p if dvar is None else p + 2 * deviation * dvar / count
+            p = p if dvar is None else p + 2 * dvar / (inverse_deviation * count)
             q = q if dmean is None else q + dmean / count
             want = need_x, need_residual and plan.relu, False
             dx, dresidual, _, _ = backend.backward(problem, norm, dy, x, mask, want, p, q)

@@ -60,12 +60,15 @@ def _run(
     if needs_plain_ops():
         norm = Normaliser(mean, var, weight, eps)
         return REFERENCE.forward(plan.problem(domain), norm, x, bias, residual, plan.relu, False)[0]
-
     if mean.requires_grad or var.requires_grad or is_transformed():  # which hides an outer transform's needs
         mean, var, weight, bias = _fold_statistics(mean, var, weight, bias, eps)
-    inputs = x, residual, weight, bias, mean, var, domain, plan
-    if records_gradient(x, residual, weight, bias):
-        return _apply(*inputs, plan.relu)[0]
+    return run_checked(x, residual, weight, bias, mean, var, domain, plan)
+
+
+def run_checked(*inputs: Any) -> Tensor:
+    """For a caller that has checked (x, residual, weight, bias, mean, var, domain, plan) itself."""
+    if records_gradient(*inputs[:4]):
+        return _apply(*inputs, inputs[-1].relu)[0]
     return FrozenBatchNorm.forward(*inputs, False)[0]
 
 

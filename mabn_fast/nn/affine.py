@@ -92,11 +92,10 @@ class _Call:
                 "without the tables. Put the checkpoint around affine_call instead"
             )
         weight, bias = affine or layer._affine(x)
-        tail = residual, activation, layer.eps
+        domain, eps = self.domain, layer.eps
         if (frozen := layer._frozen_statistics()) is not None:
-            domain = self.domain if affine else None
-            return frozen_batch_norm(x, *frozen, weight, bias, domain, *tail)
-        return domain_batch_norm(x, weight, bias, self.domain, self.num_domains, *tail)[0]
+            return frozen_batch_norm(x, *frozen, weight, bias, domain, residual, activation, eps)
+        return domain_batch_norm(x, weight, bias, domain, self.num_domains, residual, activation, eps)[0]
 
 
 def _current_checkpoint() -> object:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
-from mabn_fast.functional.arguments import DTYPES, add_and_activate
-from mabn_fast.functional.plan import is_transformed
+from mabn_fast.functional import domain, domain_batch_norm, frozen, frozen_batch_norm
+from mabn_fast.functional.arguments import DTYPES, add_and_activate, can_fuse
+from mabn_fast.functional.plan import Plan, is_transformed
 from mabn_fast.kernels.interface import table_dtype
 
 # Stands in for a layer's own arithmetic: (x, residual, activation) -> y.
@@ -42,12 +42,22 @@ class FusedBatchNorm(Fusable, _BatchNorm):
 
         x = _in_output_layout(input)
         if weight is None or bias is None:
-            weight, bias = self._affine(x)
+            (weight, bias), plan = self._affine(x), None
+        else:  # at batch 1, checking the arguments twice would cost as much as the kernel
+            plan = _direct_plan(x, residual, weight, activation, self.eps)
         if not self.training and mean is not None and var is not None:
-            return frozen_batch_norm(x, mean, var, weight, bias, None, residual, activation, self.eps)
-        y, *statistics = domain_batch_norm(x, weight, bias, None, 1, residual, activation, self.eps)
+            if plan is None or mean.requires_grad or var.requires_grad:
+                return frozen_batch_norm(x, mean, var, weight, bias, None, residual, activation, self.eps)
+            return frozen.run_checked(x, residual, weight, bias, mean, var, None, plan)
+
+        if plan is None:
+            y, means, variances = domain_batch_norm(x, weight, bias, None, 1, residual, activation, self.eps)
+            statistics = means[0], variances[0]
+        else:
+            y, batch_mean, batch_var, _ = domain.run_checked(x, residual, weight, bias, None, plan)
+            statistics = batch_mean, batch_var
         if self.training and self.track_running_stats:
-            self._track(mean, var, statistics, x.numel() // x.shape[1])
+            self._track((mean, var), statistics, x.numel() // x.shape[1])
         return y
 
     def _is_ordinary(self, x: Tensor, *tensors: Tensor | None) -> bool:
@@ -80,27 +90,35 @@ class FusedBatchNorm(Fusable, _BatchNorm):
         mean, var = self.running_mean, self.running_var
         return None if self.training or mean is None or var is None else (mean, var)
 
-    def _track(self, mean: Tensor | None, var: Tensor | None, statistics: list[Tensor], count: int) -> None:
+    def _track(self, running: tuple[Tensor | None, ...], batch: tuple[Tensor, Tensor], count: int) -> None:
         rate: float | Tensor = self.momentum or 0.0
         if (batches := self.num_batches_tracked) is not None:
             batches.add_(1)
             if self.momentum is None:
-                rate = 1 / batches.to(statistics[0].dtype)  # a tensor: reading it would stall a GPU
-        if mean is not None and var is not None:
-            _blend(mean, 1 - rate, statistics[0], rate)
-            _blend(var, 1 - rate, statistics[1], rate * (count / (count - 1)))
+                rate = 1 / batches.to(batch[0].dtype)  # a tensor: reading it would stall a GPU
+        is_traced = torch.compiler.is_compiling() or is_transformed()
+        for old, new, take in zip(running, batch, (rate, rate * (count / (count - 1))), strict=True):
+            if old is None:
+                continue
+            # Like torch's update, `.data` leaves the version alone: an eval-mode call may have saved `old`.
+            old, new = (old, new.detach()) if is_traced else (old.data, new.data)
+            # Not `lerp`, which would turn an overflowed variance into NaN.
+            if isinstance(take, Tensor) or old.dtype != new.dtype:
+                old.copy_(old.to(new.dtype) * (1 - rate) + new * take)
+            else:
+                old.mul_(1 - rate).add_(new, alpha=take)
 
 
-def _blend(running: Tensor, keep: float | Tensor, batch: Tensor, take: float | Tensor) -> None:
-    """running = keep * running + take * batch. `lerp` would turn an overflowed variance into NaN."""
-    batch = batch.detach()[0]
+def _direct_plan(
+    x: Tensor, residual: Tensor | None, weight: Tensor, activation: str | None, eps: float
+) -> Plan | None:
+    """The plan of an ordinary call, or None if it needs the public functions' casts or dispatch."""
     if torch.compiler.is_compiling() or is_transformed():
-        running.copy_(running.to(batch.dtype) * keep + batch * take)
-    # Like torch's update, `.data` leaves the version alone: an eval-mode call may have saved the tensor.
-    elif isinstance(take, Tensor) or running.dtype != batch.dtype:
-        running.data.copy_(running.to(batch.dtype) * keep + batch * take)
-    else:
-        running.data.mul_(keep).add_(batch, alpha=take)
+        return None
+    is_direct = (
+        weight.dtype == table_dtype(x.dtype) and activation in (None, "relu") and can_fuse(residual, x)
+    )
+    return Plan.of(x, 1, activation, eps) if is_direct else None
 
 
 def _in_output_layout(x: Tensor) -> Tensor:
