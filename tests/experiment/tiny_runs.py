@@ -14,7 +14,8 @@ DOMAINS, CLASSES, SHOTS = ("art", "clip", "photo", "sketch"), ("cat", "dog", "fo
 
 TINY = shlex.split(
     "--backbone small --image-size 16 --batch-size 12 --support 4 --query 4 --meta-batch 2 --head-hidden 8 "
-    "--head-output 4 --joint-steps 3 --meta-steps 3 --head-steps 2 --validations 1 --workers 0 --device cpu"
+    "--head-output 4 --joint-steps 3 --meta-steps 3 --head-steps 2 --validations 1 --refresh-batches 1 "
+    "--workers 0 --device cpu"
 )
 
 
