@@ -1,0 +1,56 @@
+"""How format1/ was made: `python tests/deployment/make_format1.py`.
+
+It stands for the files that users already have. Once format 1 is released, never make it again.
+"""
+
+import contextlib
+import lzma
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from simulated_sites import TINY, files_in, write_sites
+
+from mabn_fast import adapt, predict
+from mabn_fast.experiment import training
+from mabn_fast.experiment.arguments import parse_settings
+from mabn_fast.models.network import build_model
+
+EXAMPLE = Path(__file__).resolve().parent / "format1"
+
+
+def main():
+    # Weights that repeat, and a rate of 0 to keep them so, let the model compress to a few kilobytes.
+    torch.manual_seed(0)
+    weights = build_model("small", 3, 3, 16).state_dict()
+    for tensor in weights.values():
+        if tensor.dim() > 1:
+            pattern = torch.randn(131) * (2 / tensor[0].numel()) ** 0.5
+            tensor.view(-1)[:] = (pattern - pattern.mean())[torch.arange(tensor.numel()) % 131]
+    save_file(weights, "start.safetensors")
+    write_sites(Path("sites"))
+    settings = parse_settings(f"{TINY} --method adabn --joint-lr 0 --validations 1 --device cpu".split())
+    # Set after parsing, which would make the paths absolute.
+    training.run(replace(settings, data="sites", target="new", weights="start.safetensors", out="run"))
+
+    Path("images").mkdir()
+    for number, file in enumerate(files_in(Path("sites/new"))[::4]):
+        shutil.copy(file, f"images/{number}.png")
+    assert adapt.main(["run", "images", "--out", "site.safetensors"]) == 0
+    assert predict.main(["run", "images", "--site", "site.safetensors", "--out", "predictions.csv"]) == 0
+
+    shutil.copytree("images", EXAMPLE / "images", dirs_exist_ok=True)
+    (EXAMPLE / "run").mkdir(exist_ok=True)
+    for name in "run/settings.json", "run/results.json", "site.safetensors", "predictions.csv":
+        shutil.copy(name, EXAMPLE / name)
+    (EXAMPLE / "run/model.safetensors.xz").write_bytes(
+        lzma.compress(Path("run/model.safetensors").read_bytes())
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        main()
