@@ -42,6 +42,7 @@ def refresh_statistics(evaluator: Evaluator, draw: Draw) -> None:
         for layer in momenta:
             layer.train().momentum = 1 / (seen + 1)  # a plain average
         on_device = {name: tensor.to(evaluator.world.device) for name, tensor in tensors.items()}
-        method.observe(_Unaugmented(on_device, dataset.preprocessing))
+        batch: Batch = _Unaugmented(on_device, dataset.preprocessing)
+        method.observe(batch)
     for layer, momentum in momenta.items():
         layer.momentum = momentum

@@ -150,9 +150,7 @@ class Run:
                 try:
                     results = self._score()
                 except KeyboardInterrupt:
-                    self.display.say(
-                        f"The trained model is kept. Score it with --out {folder.path} --resume."
-                    )
+                    self.display.say(f"The model is saved. Score it with --out {folder.path} --resume.")
                     raise
                 world.on_main(lambda: folder.write_results(results))
             self.display.results(world.on_main(folder.results))

@@ -26,7 +26,7 @@ class ArmLl(Method):
         return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
 
     def joint_loss(self, batch: Batch) -> Tensor:
-        weights = dict(self.network.named_parameters())
+        weights: Site = dict(self.network.named_parameters())
         chunks = batch.augmented().split(batch.size)
         outputs = [self.predict(images, self._step(weights, images, create_graph=True)) for images in chunks]
         return self.task.losses(torch.cat(outputs), batch.labels).mean()

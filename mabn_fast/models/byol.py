@@ -37,7 +37,7 @@ class Byol(Auxiliary):
 
     @torch.no_grad()
     def follow(self, backbone: nn.Module) -> None:
-        online = [*backbone.parameters(), *self.projector.parameters()]
+        online: list[Tensor] = [*backbone.parameters(), *self.projector.parameters()]
         torch._foreach_lerp_(list(self.target.parameters()), online, 1 - self.decay)
 
     def catch_up(self, backbone: nn.Module) -> None:

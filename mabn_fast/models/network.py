@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from difflib import get_close_matches
+from typing import Any
 
 import torchvision
 from torch import Tensor, nn
@@ -66,7 +67,7 @@ def first_convolution(model: nn.Module) -> tuple[str, nn.Conv2d]:
 
 
 def with_input_channels(stem: nn.Conv2d, channels: int) -> nn.Conv2d:
-    geometry: tuple = stem.kernel_size, stem.stride, stem.padding
+    geometry: tuple[Any, Any, Any] = stem.kernel_size, stem.stride, stem.padding
     return nn.Conv2d(channels, stem.out_channels, *geometry, bias=stem.bias is not None)
 
 

@@ -22,7 +22,7 @@ from torch import nn
 
 
 class Norm(nn.Module):
-    """Eq. 1 for `domains`' chunks of a batch. `how` is "own", "specific" (omega_d), "averaged" or "stored"."""
+    """Eq. 1 for each domain's chunk. `how` is "own", "specific" (omega_d), "averaged" or "stored"."""
 
     def __init__(self, layer, instance_norm):
         super().__init__()

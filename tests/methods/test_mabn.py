@@ -147,7 +147,7 @@ def assert_same_meta_gradient(method, paper, episodes):
     assert_close(ours, theirs)
     expected = torch.autograd.grad(theirs, [*paper.meta_parameters().values()])
     for actual, wanted in zip(torch.autograd.grad(ours, update.parameters), expected, strict=True):
-        assert 0 < wanted.norm() and (actual - wanted).norm() <= 1e-8 * wanted.norm()
+        assert wanted.norm() > 0 and (actual - wanted).norm() <= 1e-8 * wanted.norm()
 
 
 def test_a_resnets_meta_gradient_equals_a_loop_over_domains():
