@@ -132,9 +132,10 @@ class Run:
                 )
         start = "random weights" if settings.weights == "none" else settings.weights
         variant = getattr(backend, "variant", backend.name)
+        kernels = backend.name if variant == backend.name else f"{backend.name} ({variant})"
         display.say(
             f"{settings.method} on {settings.backbone} at {settings.image_size} px, from {start}",
-            f"Back end: {backend.name}{'' if variant == backend.name else f' ({variant})'}, on {world.device}",
+            f"Back end: {kernels}, on {world.device}",
         )
 
     def execute(self) -> None:
