@@ -17,7 +17,7 @@ triton = pytest.importorskip("triton")  # also for its copy of cuobjdump
 pytestmark = pytest.mark.parametrize("architecture", [80, 90])
 
 # In a mangled name: the element type, and how many of them make 16 bytes.
-FULL_PACKS = re.compile(r"5sweep.*(fLi4|dLi2|__halfLi8|__nv_bfloat16Li8)E")
+FULL_PACKS = re.compile(r"5sweep.*E(fLi4|dLi2|6__halfLi8|13__nv_bfloat16Li8)E")
 
 
 def dump(path, *options):
