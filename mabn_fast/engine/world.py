@@ -35,7 +35,7 @@ class World:
     def start(cls, device: str = "auto") -> Iterator["World"]:
         """Choose the device and, under torchrun, join the other processes."""
         size = int(os.environ.get("WORLD_SIZE", 1))
-        chosen = _choose_device(device)
+        chosen = choose_device(device)
         on_gpu = chosen.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(chosen)
@@ -110,7 +110,7 @@ class World:
                 tensor.copy_(dense)
 
 
-def _choose_device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mabn_fast.data import Batch, normalise, unlabeled
-from mabn_fast.engine.world import _choose_device
+from mabn_fast.engine.world import choose_device
 from mabn_fast.errors import UserError
 from mabn_fast.experiment.inputs import Images, Source, list_sources, read_pixels
 from mabn_fast.experiment.model import load_model
@@ -32,7 +32,7 @@ class Adapter:
     """
 
     def __init__(self, run: str | Path, device: str = "auto") -> None:
-        self._device, self._file = _choose_device(str(device)), model_file(run)
+        self._device, self._file = choose_device(str(device)), model_file(run)
         with torch.inference_mode(False):  # a caller's would forbid the gradients of an inner step
             method, blueprint = load_model(self._file)
             self._method, self._settings = method.to(self._device), blueprint.settings

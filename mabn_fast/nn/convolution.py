@@ -27,6 +27,12 @@ class _Geometry:
         return self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
 
 
+def _transposed(dy: Tensor, weight: Tensor, geometry: _Geometry) -> Tensor:
+    stand_in = dy.new_empty_strided(geometry.input_shape, geometry.input_strides)  # its values aren't read
+    backward = torch.ops.aten.convolution_backward.default
+    return backward(dy, stand_in, weight, None, *geometry.options(), [True, False, False])[0]
+
+
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
@@ -36,7 +42,8 @@ class _Convolve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _Transpose.apply(dy, *ctx.saved_tensors, ctx.geometry), None, None, None
+        run = _Transpose.apply if torch.is_grad_enabled() else _transposed
+        return run(dy, *ctx.saved_tensors, ctx.geometry), None, None, None
 
 
 class _Transpose(torch.autograd.Function):
@@ -44,10 +51,7 @@ class _Transpose(torch.autograd.Function):
     def forward(ctx: Any, dy: Tensor, weight: Tensor, geometry: _Geometry) -> Tensor:
         ctx.geometry = geometry
         ctx.save_for_backward(weight)
-        # Only its shape and layout are read.
-        stand_in = dy.new_empty_strided(geometry.input_shape, geometry.input_strides)
-        wanted = [True, False, False]
-        return torch.ops.aten.convolution_backward(dy, stand_in, weight, None, *geometry.options(), wanted)[0]
+        return _transposed(dy, weight, geometry)
 
     @staticmethod
     def backward(ctx: Any, u: Tensor) -> tuple[Tensor | None, ...]:

@@ -107,7 +107,7 @@ def test_empty_input(device, statistics, shape):
 
 
 @pytest.mark.skipif(
-    not os.environ.get("MABN_FAST_HUGE_TESTS"), reason="needs 14 GB: set MABN_FAST_HUGE_TESTS=1"
+    not os.environ.get("MABN_FAST_TEST_HUGE"), reason="needs 14 GB: set MABN_FAST_TEST_HUGE=1"
 )
 def test_more_than_two_billion_elements():
     x = torch.zeros(2**9 + 1, 4, 2**20, dtype=torch.bfloat16)

@@ -34,7 +34,8 @@ class Line:
 
     @property
     def sees_test_batch(self) -> bool:
-        return self.group.runs[0].sees_test_batch and self.row not in ("joint", "no_adapt", "adabn")
+        adapted = self.row == "matched" or self.row.startswith(("mismatched", "support_", "single_class"))
+        return self.group.runs[0].sees_test_batch and adapted
 
 
 def summarise(study: Study) -> list[Line]:
