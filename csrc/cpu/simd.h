@@ -66,6 +66,7 @@ MABN_INLINE Vector<uint32_t, N> zero_extend(Vector<uint16_t, N> bits) {
 #endif
 #ifdef __AVX2__
   if constexpr (N == 8) return (Vector<uint32_t, N>)_mm256_cvtepu16_epi32((__m128i)bits);
+  if constexpr (N == 4) return (Vector<uint32_t, N>)_mm_cvtepu16_epi32(_mm_cvtsi64_si128((int64_t)bits));
 #endif
   return __builtin_convertvector(bits, Vector<uint32_t, N>);
 }
@@ -92,6 +93,7 @@ MABN_INLINE Vector<float, N> from_half(Vector<uint16_t, N> half) {
 #endif
 #ifdef __AVX2__
   if constexpr (N == 8) return (F)_mm256_cvtph_ps((__m128i)half);
+  if constexpr (N == 4) return (F)_mm_cvtph_ps(_mm_cvtsi64_si128((int64_t)half));
 #endif
   const U bits = zero_extend<N>(half), magnitude = (bits & 0x7fff) << 13;
   const U finite = (U)((F)magnitude * 0x1p112f);  // rebiases the exponent, subnormals included
@@ -131,6 +133,18 @@ MABN_INLINE Vector<Wide<T>, N> load(const T* from) {
     return from_half<N>(load_raw<Vector<uint16_t, N>>(from));
   else
     return load_raw<Vector<T, N>>(from);
+}
+
+template <class A, int N, class V>
+MABN_INLINE Vector<A, N> widen(V value) {
+  [[maybe_unused]] constexpr bool doubles = sizeof(Vector<A, N>) == 2 * sizeof value;
+#ifdef __AVX512F__
+  if constexpr (doubles && N == 8) return (Vector<A, N>)_mm512_cvtps_pd((__m256)value);
+#endif
+#ifdef __AVX2__
+  if constexpr (doubles && N == 4) return (Vector<A, N>)_mm256_cvtps_pd((__m128)value);
+#endif
+  return __builtin_convertvector(value, Vector<A, N>);
 }
 
 template <int N, class T>

@@ -23,18 +23,22 @@ struct Tile {
   int64_t begin, end, domain;  // a range of lines
 };
 
-inline std::vector<Tile> cut_tiles(const Problem& problem) {
-  const int64_t per_image = problem.lines_per_image(), lines = problem.images * per_image;
-  const int64_t longest = kLongestSum * (problem.channels_last ? 1 : per_image);
-  const int64_t shortest = problem.channels_last ? 16 : 1;  // rows must outweigh their two rows of sums
-  const int64_t length = std::min(std::max(lines / kTiles, shortest), longest);
+inline std::vector<Tile> cut_tiles(const Problem& problem, bool want_sums) {
   std::vector<Tile> tiles;
   if (problem.channels * problem.positions == 0) return tiles;
+  const int64_t per_image = problem.lines_per_image(), lines = problem.images * per_image;
+  const int64_t longest = kLongestSum * (problem.channels_last ? 1 : per_image);
+  // A tile must outweigh its two rows of sums.
+  const int64_t shortest = 1 + (want_sums ? 32 * problem.channels / problem.line_length() : 0);
+  const int64_t length = std::min(std::max(lines / kTiles, shortest), longest);
   for (int64_t first = 0, next = 0; first < problem.images; first = next) {
     const auto domain_of = [&](int64_t image) { return problem.domain ? problem.domain[image] : 0; };
     while (next < problem.images && domain_of(next) == domain_of(first)) ++next;
-    for (int64_t line = first * per_image; line < next * per_image; line += length)
-      tiles.push_back({line, std::min(line + length, next * per_image), domain_of(first)});
+    const int64_t start = first * per_image, run = (next - first) * per_image;
+    int64_t pieces = (run + length - 1) / length;
+    pieces += pieces > 1 && pieces % 2;  // equal pieces, and an even number, so that no thread waits
+    for (int64_t i = 0; i < pieces; ++i)
+      tiles.push_back({start + run * i / pieces, start + run * (i + 1) / pieces, domain_of(first)});
   }
   return tiles;
 }
@@ -47,7 +51,7 @@ struct Site {
   bool stream;
 
   MABN_INLINE V read(const void* from) const {
-    return from ? __builtin_convertvector(load<N>(static_cast<const T*>(from) + line_start + column), V) : V{};
+    return from ? widen<A, N>(load<N>(static_cast<const T*>(from) + line_start + column)) : V{};
   }
 
   MABN_INLINE void write(void* to, V value) const {
@@ -124,7 +128,7 @@ void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, co
 // Outputs must start on a cache line, as torch's fresh tensors do, or `aligned` be false.
 template <class T, class A, class Body>
 std::vector<double> sweep(const Problem& problem, bool want_sums, bool aligned, const Body& body) {
-  const std::vector<Tile> tiles = cut_tiles(problem);
+  const std::vector<Tile> tiles = cut_tiles(problem, want_sums);
   const int64_t count = tiles.size(), width = 2 * problem.channels;
   const int64_t elements = problem.images * problem.channels * problem.positions;
   const bool stream = aligned && elements * int64_t{sizeof(T)} >= kStreamBytes &&
