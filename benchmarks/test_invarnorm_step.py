@@ -77,5 +77,6 @@ def test_step(race, record, device, quick):
     assert_same(erm[0], expected_erm[0], 0.05)
     assert_same(penalty[0], expected_penalty[0], 0.05)
     seconds = race({"ours": ours, "stock": literal, "convolutions": convolutions_of(ours)}, rounds=1)
-    ratios = f"{seconds['stock'] / seconds['ours']:.2f}x stock; {seconds['ours'] / seconds['convolutions']:.2f} of its floor"
+    gain, excess = seconds["stock"] / seconds["ours"], seconds["ours"] / seconds["convolutions"]
+    ratios = f"{gain:.2f}x stock; {excess:.2f} of its floor"
     record("InvarNorm step, ResNet-18, 3 domains", ratios, listed(seconds))

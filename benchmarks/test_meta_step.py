@@ -26,9 +26,10 @@ def test_on_a_cpu(race, record, device, quick):
         assert_same(gradient, step(), TOLERANCE)
     seconds = race({"ours": ours, "convolutions": convolutions_of(ours)} | stock, rounds=2)
     best = min(stock, key=seconds.get)
+    gain, excess = seconds[best] / seconds["ours"], seconds["ours"] / seconds["convolutions"]
     record(
         f"{WORK}, freed memory reused on both sides",
-        f"{seconds[best] / seconds['ours']:.2f}x stock; {seconds['ours'] / seconds['convolutions']:.2f} of its floor",
+        f"{gain:.2f}x stock; {excess:.2f} of its floor",
         listed(seconds),
     )
 
