@@ -83,7 +83,7 @@ class MabnPlus(Method):
         layers: list[Any] = affine_layers(self.network)
         blended, learning = {}, torch.is_grad_enabled()
 
-        def normalise(i: int, x: Tensor, *tail: Any) -> Tensor:
+        def normalise(i: int, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
             layer = layers[i]
             stored = torch.stack([layer.running_mean, layer.running_var])
             seen = torch.stack(domain_statistics(x, domain, len(counts)), dim=1)
@@ -94,7 +94,9 @@ class MabnPlus(Method):
                 weights = (self.strength[i] + self.channel_strength[i]).sigmoid() * trust
                 blended[i] = stored.lerp(seen, weights).unbind(1)
             mean, var = (values.detach() for values in blended[i])
-            return frozen_batch_norm(x, mean, var, layer.weight, layer.bias, domain, *tail, layer.eps)
+            return frozen_batch_norm(
+                x, mean, var, layer.weight, layer.bias, domain, residual, activation, layer.eps
+            )
 
         with torch.no_grad(), overridden(layers, [partial(normalise, i) for i in range(len(layers))]):
             outputs = self.network(images)
