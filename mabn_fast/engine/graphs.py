@@ -1,5 +1,6 @@
 """Record a function's kernels once, then replay them with no Python in between."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -46,6 +47,7 @@ class CudaRecorder:
             fn()
 
     def capture(self, fn: Callable[[], Any]) -> Any:
+        gc.collect()  # a dead graph that was freed in the middle of this capture would break it
         # thread_local: a loader's pinning thread and NCCL's watchdog go on calling CUDA meanwhile.
         capturing = torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local")
         failure = None

@@ -1,5 +1,7 @@
 """Each test runs on the CPU stand-in, and on CUDA where there is a GPU."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -145,6 +147,20 @@ def test_every_replay_checks_its_arguments(device, args):
     graphed({"x": torch.ones(3)}, 2)
     with pytest.raises(ValueError, match="captured for"):
         graphed(*args)
+
+
+@needs_gpu
+def test_a_dead_graph_is_not_freed_during_a_capture():
+    def double(x):
+        if torch.cuda.is_current_stream_capturing():
+            gc.collect()  # as may happen at any allocation
+        return 2 * x
+
+    x, dead = torch.ones(1, device="cuda"), Graphed(torch.neg)
+    dead(x)
+    dead.cycle = dead
+    del dead
+    assert Graphed(double)(x).item() == 2
 
 
 def test_without_a_graph_mechanism_the_function_is_just_called():
