@@ -126,10 +126,11 @@ class Evaluator:
 
     def adapted(self, adapt: Adapt, images: Tensor) -> list[Site]:
         """A site for each group of [groups, size, C, H, W]."""
-        shape = images.shape[:2]
+        # The function must not hold `self`: in a cycle, its graph's memory would outlive the run.
+        shape, preprocessing = images.shape[:2], self.dataset.preprocessing
         if (adapt, shape) not in self._graphs:
             self._graphs[adapt, shape] = Graphed(
-                lambda tensors: adapt(Batch(tensors, self.dataset.preprocessing)),
+                lambda tensors: adapt(Batch(tensors, preprocessing)),
                 device=self.world.device,
                 # An odd size would not repay its capture.
                 enabled=self.settings.graphs and shape[1] == self.settings.support,

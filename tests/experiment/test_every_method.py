@@ -1,9 +1,12 @@
 """Every method through the command: the rows that it reports, and its real steps as graphs."""
 
+import gc
+
 import pytest
 from replay import cpu_graphs
 from tiny_runs import assert_same_run, results_of, settings_of, train_tiny, weights_of
 
+from mabn_fast.engine import Graphed
 from mabn_fast.methods import METHODS
 
 META = {"joint", "no_adapt", "matched", "mismatched"}
@@ -45,3 +48,17 @@ def test_replays_equal_eager_steps(images, trained, tmp_path, flags):
     stages, adapts = len(results["history"]), METHODS[results["method"]].adapts_on is not None
     assert [graph.replays for graph in graphs].count(3) >= stages
     assert (len(graphs) > stages) == adapts
+
+
+def test_a_finished_run_frees_its_graphs_at_once(images, tmp_path):
+    """Or each of --all-targets' runs would keep GPU memory until the collector came by."""
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(each) is Graphed for each in gc.get_objects())
+        with cpu_graphs() as graphs:
+            train_tiny(images, tmp_path, "--method mabn")
+        assert graphs
+        assert sum(type(each) is Graphed for each in gc.get_objects()) == before
+    finally:
+        gc.enable()
