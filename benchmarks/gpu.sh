@@ -79,8 +79,9 @@ measure bandwidth 60 benchmarks/test_kernels.py -k bandwidth
 measure meta-step 120 benchmarks/test_meta_step.py
 stage kernel-tests 150 pytest "${tests[@]}" --noconftest tests/kernels -k "$kernels"
 stage graph-tests 60 "pytest hypothesis" "${tests[@]}" tests/engine/test_graphs.py
-measure bn-add-relu 180 benchmarks/test_kernels.py -k "not bandwidth"
+measure bn-add-relu 60 benchmarks/test_kernels.py -k eager
 stage layer-tests 120 "pytest hypothesis" "${tests[@]}" tests/functional -k "$layers"
 measure models 180 benchmarks/test_drop_in.py benchmarks/test_many_domains.py
+measure compiled 180 benchmarks/test_kernels.py -k compiled
 echo "Results are in $out"
 exit $status

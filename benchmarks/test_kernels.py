@@ -77,7 +77,10 @@ def fused(x, residual, weight, bias, mean, var):
     return frozen_batch_norm(x, mean, var, weight, bias, residual=residual, activation="relu")
 
 
-def test_batch_norm_add_relu(race, record, backend, device, quick):
+@pytest.mark.parametrize("rival", ["eager", "compiled"])
+def test_batch_norm_add_relu(race, record, backend, device, quick, rival):
+    if quick and rival == "compiled":
+        pytest.skip("compiling is never quick")
     count, shapes = (2, RESNET50[-1:]) if quick else (64 if device.type == "cuda" else 16, RESNET50)
     layers = {layout: [] for layout in LAYOUTS}
     for channels, side, repeats in shapes:
@@ -95,11 +98,11 @@ def test_batch_norm_add_relu(race, record, backend, device, quick):
 
     # On a GPU the compiler gets a kernel for each shape. On a CPU that takes minutes.
     compiled = torch.compile(eager, dynamic=device.type != "cuda")
-    functions = {"ours": fused, "eager": eager} | ({} if quick else {"compiled": compiled})
+    functions = {"ours": fused, rival: eager if rival == "eager" else compiled}
     contenders = {
         f"{name} {layout}": partial(sweep, f, layout) for name, f in functions.items() for layout in LAYOUTS
     }
-    expected = contenders["eager NCHW"]()
+    expected = sweep(eager, "NCHW")
     with torch._dynamo.config.patch(recompile_limit=64):
         for contender in contenders.values():
             for ours, theirs in zip(contender(), expected, strict=True):
@@ -107,7 +110,7 @@ def test_batch_norm_add_relu(race, record, backend, device, quick):
         seconds = race(contenders, rounds=7)
 
     best = {name: min(seconds[f"{name} {layout}"] for layout in LAYOUTS) for name in functions}
-    ratios = ", ".join(f"{best[name] / best['ours']:.2f}x {name}" for name in list(functions)[1:])
+    ratios = f"{best[rival] / best['ours']:.2f}x {rival}"
     record(
         f"BN + add + ReLU, forward and backward, ResNet-50's shapes ({backend.name})", ratios, listed(seconds)
     )

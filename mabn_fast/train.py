@@ -2,6 +2,8 @@
 
 import sys
 
+import torch
+
 from mabn_fast.experiment.arguments import parse_settings
 from mabn_fast.experiment.command import exit_status, reuse_freed_memory
 from mabn_fast.experiment.training import run
@@ -9,6 +11,7 @@ from mabn_fast.experiment.training import run
 
 def main(argv: list[str] | None = None) -> int:
     reuse_freed_memory()
+    torch.backends.cudnn.benchmark = True  # steps have fixed shapes, so the search pays
     return exit_status(lambda: run(parse_settings(argv)))
 
 

@@ -43,7 +43,7 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         run = _Transpose.apply if torch.is_grad_enabled() else _transposed
-        return run(dy, *ctx.saved_tensors, ctx.geometry), None, None, None
+        return run(dy, ctx.saved_tensors[0], ctx.geometry), None, None, None
 
 
 class _Transpose(torch.autograd.Function):

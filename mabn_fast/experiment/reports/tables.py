@@ -33,6 +33,8 @@ def markdown_tables(study: Study, lines: list[Line]) -> Iterator[str]:
         yield "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
     if any(line.sees_test_batch for line in lines):
         yield "† Adapts on the very images that it predicts."
+    if any(line.row.startswith("target_labels") for line in lines):
+        yield "The target_labels rows train on half of each domain's labels. Compare them with the half rows."
     if any(line.paper for line in lines):
         yield "Lines in italics are the papers' figures, at their own image size, weights and schedule."
 
