@@ -13,6 +13,9 @@ from torch.nn.modules.conv import _ConvNd
 
 from mabn_fast.functional.plan import is_transformed
 
+_STOCK: dict[int, Any] = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
+_LARGE_WEIGHT, _FEW_OUTPUTS = 1 << 19, 64  # where a plain matrix product wins, measured on an AVX2 EPYC
+
 
 @dataclass(slots=True)
 class _Geometry:
@@ -23,14 +26,36 @@ class _Geometry:
     input_shape: torch.Size
     input_strides: tuple[int, ...]
 
-    def options(self) -> tuple[Any, ...]:
-        return self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
+
+def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    stride, padding, dilation, groups = options
+    # For one small image, oneDNN spends longer repacking a large weight than using it.
+    if (
+        x.shape[0] == 1
+        and weight.numel() >= _LARGE_WEIGHT
+        and (dilation, groups) == ((1, 1), 1)
+        and x.shape[2] * x.shape[3] <= _FEW_OUTPUTS * stride[0] * stride[1]
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        return torch.ops.aten.thnn_conv2d.default(x, weight, weight.shape[2:], bias, stride, padding)
+    return _STOCK[len(stride)](x, weight, bias, *options)
 
 
 def _transposed(dy: Tensor, weight: Tensor, geometry: _Geometry) -> Tensor:
     stand_in = dy.new_empty_strided(geometry.input_shape, geometry.input_strides)  # its values aren't read
-    backward = torch.ops.aten.convolution_backward.default
-    return backward(dy, stand_in, weight, None, *geometry.options(), [True, False, False])[0]
+    options = (
+        geometry.stride,
+        geometry.padding,
+        geometry.dilation,
+        False,
+        [0] * len(geometry.stride),
+        geometry.groups,
+    )
+    return torch.ops.aten.convolution_backward.default(
+        dy, stand_in, weight, None, *options, [True, False, False]
+    )[0]
 
 
 class _Convolve(torch.autograd.Function):
@@ -38,7 +63,9 @@ class _Convolve(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
         ctx.geometry = geometry
         ctx.save_for_backward(weight)
-        return torch.convolution(x, weight, bias, *geometry.options())
+        return _convolved(
+            x, weight, bias, geometry.stride, geometry.padding, geometry.dilation, geometry.groups
+        )
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -60,27 +87,26 @@ class _Transpose(torch.autograd.Function):
 
 class FreezableConv(_ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
         if (
-            not (frozen and input.requires_grad and torch.is_grad_enabled())
-            or torch.compiler.is_compiling()
+            torch.compiler.is_compiling()
             or is_transformed()
+            or torch.jit.is_tracing()
             or isinstance(self.padding, str)
             or self.padding_mode != "zeros"
             or input.dim() != weight.dim()
         ):
             return super()._conv_forward(input, weight, bias)
 
+        options = self.stride, self.padding, self.dilation, self.groups
+        frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
+        if not (frozen and input.requires_grad and torch.is_grad_enabled()):
+            return _convolved(input, weight, bias, *options)
         device = input.device.type
         if input.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(
-                device
-            )  # cast here, so that the backward pass has the same weight
+            # Cast here, so that the backward pass has the same weight.
+            dtype = torch.get_autocast_dtype(device)
             input, weight, bias = input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        geometry = _Geometry(
-            self.stride, self.padding, self.dilation, self.groups, input.shape, input.stride()
-        )
-        return _Convolve.apply(input, weight, bias, geometry)
+        return _Convolve.apply(input, weight, bias, _Geometry(*options, input.shape, input.stride()))
 
 
 class FreezableConv1d(FreezableConv, nn.Conv1d):

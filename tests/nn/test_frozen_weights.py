@@ -132,3 +132,20 @@ def resnet50():
     for module in model.modules():
         module.requires_grad_(isinstance(module, nn.BatchNorm2d))
     return model
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_large_weight_on_one_small_image(layout, frozen):
+    stock = nn.Conv2d(256, 256, 3, stride=2, padding=1).to(memory_format=layout).requires_grad_(not frozen)
+    x = torch.randn(1, 256, 5, 5).to(memory_format=layout).requires_grad_()
+
+    def results(layer):
+        y = layer(x)
+        (dx,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        leaves = [x] if frozen else [x, layer.weight, layer.bias]
+        return y, dx, *torch.autograd.grad(dx.square().sum(), leaves)
+
+    ours, expected = results(convert(stock)), results(stock)
+    assert ours[0].stride() == expected[0].stride()
+    assert_close(ours, expected, rtol=1e-4, atol=1e-4)
