@@ -5,9 +5,10 @@ import sys
 import tyro
 
 from mabn_fast.data.dataset import counted
+from mabn_fast.engine.allocator import reuse_freed_memory
 from mabn_fast.errors import UserError
 from mabn_fast.experiment.adapter import Adapter, model_file
-from mabn_fast.experiment.command import exit_status, reuse_freed_memory
+from mabn_fast.experiment.command import exit_status
 from mabn_fast.experiment.destination import check_destination
 from mabn_fast.experiment.inputs import list_files
 from mabn_fast.experiment.predictions import write_predictions

@@ -4,8 +4,9 @@ import sys
 
 import torch
 
+from mabn_fast.engine.allocator import reuse_freed_memory
 from mabn_fast.experiment.arguments import parse_settings
-from mabn_fast.experiment.command import exit_status, reuse_freed_memory
+from mabn_fast.experiment.command import exit_status
 from mabn_fast.experiment.training import run
 
 

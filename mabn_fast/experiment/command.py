@@ -5,10 +5,7 @@ import sys
 from collections.abc import Callable
 
 from mabn_fast.engine import Interrupted
-from mabn_fast.engine.allocator import reuse_freed_memory
 from mabn_fast.errors import UserError
-
-__all__ = ["exit_status", "reuse_freed_memory"]
 
 
 def exit_status(work: Callable[[], int | None]) -> int:
