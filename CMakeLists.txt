@@ -20,7 +20,7 @@ endfunction()
 
 # Each instruction set is a library of its own, so the linker can't hand one's code to another.
 function(add_cpu_operators name)
-  add_operators(${name} csrc/cpu/kernels.cpp csrc/cpu/binding.cpp)
+  add_operators(${name} csrc/cpu/kernels.cpp csrc/cpu/binding.cpp csrc/cpu/winograd.cpp csrc/cpu/winograd_binding.cpp)
   target_compile_options(${name} PRIVATE -O3 -Wall -Wno-maybe-uninitialized -fno-math-errno ${ARGN})
 endfunction()
 

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from mabn_fast.functional.plan import is_transformed
+from mabn_fast.functional.winograd import winograd_convolution
 
 _STOCK: dict[int, Any] = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
+_WINOGRAD = (3, 3), (1, 1), (1, 1), (1, 1), 1  # kernel, stride, padding, dilation, groups
 _LARGE_WEIGHT, _FEW_OUTPUTS = 1 << 19, 64  # where a plain matrix product wins, measured on an AVX2 EPYC
 
 
@@ -98,6 +100,10 @@ class FreezableConv(_ConvNd):
             return super()._conv_forward(input, weight, bias)
 
         options = self.stride, self.padding, self.dilation, self.groups
+        if (weight.shape[2:], *options) == _WINOGRAD and (
+            y := winograd_convolution(input, weight)
+        ) is not None:
+            return y if bias is None else y.add_(bias[:, None, None])
         frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
         if not (frozen and input.requires_grad and torch.is_grad_enabled()):
             return _convolved(input, weight, bias, *options)
