@@ -4,6 +4,9 @@ Running averages lag behind weights that are still moving. Where images are most
 can bring accuracy down to chance, and any adaptation would then be credited with repairing it.
 """
 
+import math
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -21,28 +24,31 @@ class _Unaugmented(Batch):
 
 @torch.no_grad()
 def refresh_statistics(evaluator: Evaluator, draw: Draw) -> None:
-    """Every process sees the same source batches, so all end with the same statistics."""
-    method, dataset, settings = evaluator.method, evaluator.dataset, evaluator.settings
+    method, steps = evaluator.method, evaluator.settings.refresh_batches
     momenta = {layer: layer.momentum for layer in method.modules() if isinstance(layer, FusedBatchNorm)}
-    if not momenta or not settings.refresh_batches:
+    if not momenta or not steps:
         return
     method.eval()  # no dropout
-    batches = training_batches(
-        dataset,
-        [draw],
-        seed=settings.seed,
-        stage="refresh",
-        start=0,
-        stop=settings.refresh_batches,
-        workers=evaluator.workers,
-        pin=False,
-    )
     method.training = True
-    for seen, (tensors,) in enumerate(batches):
+    for seen, batch in enumerate(_source_batches(evaluator, draw, steps)):
         for layer in momenta:
             layer.train().momentum = 1 / (seen + 1)  # a plain average
-        on_device = {name: tensor.to(evaluator.world.device) for name, tensor in tensors.items()}
-        batch: Batch = _Unaugmented(on_device, dataset.preprocessing)
         method.observe(batch)
     for layer, momentum in momenta.items():
         layer.momentum = momentum
+
+
+def source_epoch(evaluator: Evaluator) -> Iterator[Batch]:
+    size = evaluator.settings.batch_size
+    steps = math.ceil(len(evaluator.dataset.splits["train"]) / size)
+    return _source_batches(evaluator, Draw(1, size, by_domain=False), steps)
+
+
+def _source_batches(evaluator: Evaluator, draw: Draw, steps: int) -> Iterator[Batch]:
+    """Every process sees the same batches, so all end with the same statistics."""
+    dataset, seed, workers = evaluator.dataset, evaluator.settings.seed, evaluator.workers
+    for (tensors,) in training_batches(
+        dataset, [draw], seed=seed, stage="refresh", start=0, stop=steps, workers=workers, pin=False
+    ):
+        on_device = {name: tensor.to(evaluator.world.device) for name, tensor in tensors.items()}
+        yield _Unaugmented(on_device, dataset.preprocessing)

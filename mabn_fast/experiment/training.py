@@ -16,6 +16,7 @@ from mabn_fast.experiment import analyses
 from mabn_fast.experiment.display import Display
 from mabn_fast.experiment.evaluation import Evaluator
 from mabn_fast.experiment.model import Blueprint, load_into, save_model
+from mabn_fast.experiment.refresh import source_epoch
 from mabn_fast.experiment.reuse import check_reuse
 from mabn_fast.experiment.run_folder import RunFolder, unused_folder
 from mabn_fast.experiment.scoring import Scores
@@ -181,7 +182,7 @@ class Run:
         if self.reused and self.settings.reuse:
             self.history, _ = load_into(self.method, self.reused.model)
         else:
-            self.method.start_meta_stage()
+            self.method.eval().start_meta_stage(source_epoch(self.evaluator))
             self._train("meta", self.method.meta_updates(), self.settings.meta_steps)
 
     def _train(self, name: str, updates: list[Update], steps: int | None) -> None:

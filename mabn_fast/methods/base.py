@@ -1,6 +1,6 @@
 """What a method is: the updates of each stage, how it adapts to a domain, and how it predicts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -71,8 +71,11 @@ class Method(nn.Module):
         """Train what a network that was trained elsewhere lacks, and leave the network as it is."""
         return []
 
-    def start_meta_stage(self) -> None:
-        """Reset what only the meta stage learns, as the joint stage may have run under other options."""
+    def start_meta_stage(self, source: Iterator[Batch]) -> None:
+        """Reset what only the meta stage learns, as the joint stage may have run under other options.
+
+        `source` is up to an epoch of training batches, the same in every process.
+        """
 
     def meta_updates(self) -> list[Update]:
         return []

@@ -8,10 +8,14 @@ where `distance` is how far the layer's support statistics are from its stored o
 gives a distance of about 1 / n times a constant, so the evidence e grows only with a real shift.
 `strength` and `threshold` are meta-learned, on episodes of every size, restyled so that they hold shifts
 which the backbone has not memorised. The result is folded into gamma and beta.
+
+First, the support statistics are cleared of what the images' predicted classes explain (see class_mix.py).
 """
 
 import math
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -20,15 +24,17 @@ from torch import Tensor, nn
 from mabn_fast.functional import frozen_batch_norm
 from mabn_fast.functional.statistics import domain_statistics
 from mabn_fast.methods.base import Method, Site, Task, Update, group_means
+from mabn_fast.methods.class_mix import ClassMix
 from mabn_fast.methods.options import Options
 from mabn_fast.methods.statistics import fold, stacked
 from mabn_fast.models.auxiliary import Batch
 from mabn_fast.models.network import Network
-from mabn_fast.nn.affine import affine_call, affine_layers, affine_table, overridden
+from mabn_fast.nn.affine import affine_call, affine_layers, affine_table, overridden, split_tables
 
 INITIAL_THRESHOLD = 0.1  # about the distance of one image from its own domain
 FEW_IMAGES = 8
-SKEW_LIMIT = 0.5  # between predictions that are evenly spread (0) and unanimous (1)
+ONE_CLASS_SKEW = 0.5
+SURVEY_IMAGES, SURVEY_IMAGES_A_CLASS = 1000, 20  # for the sources' statistics class by class
 
 
 class MabnPlus(Method):
@@ -44,49 +50,86 @@ class MabnPlus(Method):
         # of whole layers do the fast learning.
         self.threshold, self.strength = (nn.Parameter(torch.empty(len(layers), 2, 1)) for _ in range(2))
         self.channel_strength = nn.ParameterList(torch.empty(2, layer.num_features) for layer in layers)
-        self.start_meta_stage()
+        channels = sum(layer.num_features for layer in layers)
+        self.mix = ClassMix(task.classes, channels) if task.classes > 1 else None
+        self._reset_weights()
 
     @torch.no_grad()
-    def start_meta_stage(self) -> None:
+    def _reset_weights(self) -> None:
         self.threshold.fill_(math.log(INITIAL_THRESHOLD))
         self.strength.fill_(self.options.blend).logit_(eps=1e-6)
         for strength in self.channel_strength:
             strength.zero_()
 
+    def start_meta_stage(self, source: Iterator[Batch]) -> None:
+        self._reset_weights()
+        if self.mix is not None:
+            images = max(SURVEY_IMAGES, SURVEY_IMAGES_A_CLASS * self.task.classes)
+            self.mix.measure(self.network, islice(source, math.ceil(images / self.options.batch_size)))
+
     def meta_loss(self, episodes: Batch) -> Tensor:
         support, query = episodes.restyled(self.options.restyle).split(self.options.support)
         # Each episode uses a log-uniform number of its support images; a spare domain takes the others.
         counts = ((support.size + 1) ** support.uniform(1)[:: support.size, 0]).floor()
-        position = torch.arange(support.size, device=counts.device)
-        domain = torch.where((position < counts[:, None]).flatten(), support.group, support.groups)
-        _, tables = self._blend(support.plain(), domain, nn.functional.pad(counts, (0, 1), value=1))
+        used = torch.arange(support.size, device=counts.device) < counts[:, None]
+        domain = torch.where(used.flatten(), support.group, support.groups)
+        shares = None
+        if (
+            self.mix is not None and self.options.back_off
+        ):  # labels stand in for predictions, saving two passes
+            classes = torch.arange(self.task.classes, device=counts.device)
+            members = (support.labels.view_as(used)[:, :, None] == classes) & used[:, :, None]
+            shares = torch.cat([members.sum(1) / counts[:, None], self.mix.prior[None]])
+        _, tables = self._blend(support.plain(), domain, nn.functional.pad(counts, (0, 1), value=1), shares)
         outputs = affine_call(self.network, tables, query.group, query.plain())
         return group_means(self.task.losses(outputs, query.labels), query).sum()
 
     def adapt(self, support: Batch) -> Site:
-        images = support.plain()
-        counts = images.new_full((support.groups,), support.size)
-        if self.options.back_off:  # images of one class say little more about a domain than one of them
-            counts = torch.where(self._looks_like_one_class(support), 1, counts)
-        return {"table": self._blend(images, support.group, counts)[1]}
+        shares = self._shares(support) if self.mix is not None and self.options.back_off else None
+        return {"table": self._blend_groups(support, shares)[1]}
 
     def caution(self, support: Batch) -> str | None:
+        effect = "may gain little" if self.mix is not None and self.options.back_off else "can do harm"
         if support.size < FEW_IMAGES:
-            return f"Adapting from under {FEW_IMAGES} images can do harm where the shift is mild."
-        if not self._looks_like_one_class(support).item():
-            return None
-        effect = "The adaptation is held back." if self.options.back_off else "Adapting to them may do harm."
-        return f"These images seem to show mostly one class. {effect} A varied set of images works better."
+            return f"Adapting from under {FEW_IMAGES} images {effect}."
+        if self.mix is not None and self.mix.skew(self._shares(support)).item() > ONE_CLASS_SKEW:
+            return f"These images seem to show mostly one class, so adapting {effect}. Use a varied set."
+        return None
 
-    def _blend(self, images: Tensor, domain: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def _shares(self, support: Batch) -> Tensor:
+        """Each group's predicted mix of classes.
+
+        A gross shift makes all images look like one class. A blend that allows for that guess still undoes
+        the shift in the early layers, where classes are alike, so the second guess is better.
+        """
+
+        def average(outputs: Tensor) -> Tensor:
+            return outputs.softmax(1).unflatten(0, (support.groups, support.size)).mean(1)
+
+        return average(self._blend_groups(support, average(self.network(support.plain())))[0])
+
+    def _blend_groups(self, support: Batch, shares: Tensor | None) -> tuple[Tensor, Tensor]:
+        images = support.plain()
+        return self._blend(images, support.group, images.new_full((support.groups,), support.size), shares)
+
+    def _blend(
+        self, images: Tensor, domain: Tensor, counts: Tensor, shares: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The outputs, and each domain's table. A layer sees images that those before it have corrected."""
         layers: list[Any] = affine_layers(self.network)
         blended, learning = {}, torch.is_grad_enabled()
+        effects = (
+            None if self.mix is None or shares is None else split_tables(layers, self.mix.effect(shares))
+        )
 
         def normalise(i: int, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
             layer = layers[i]
             stored = torch.stack([layer.running_mean, layer.running_var])
-            seen = torch.stack(domain_statistics(x, domain, len(counts)), dim=1)
+            mean, var = domain_statistics(x, domain, len(counts))
+            if effects:
+                mean, var = mean - effects[i][0], var / effects[i][1]
+            seen = torch.stack([mean, var], dim=1)
             evidence = (counts * _distance(seen, stored, layer.eps)).log()[:, None, None]
             # Only this blend is differentiated, so the support pass keeps no activations.
             with torch.set_grad_enabled(learning):
@@ -102,16 +145,6 @@ class MabnPlus(Method):
             outputs = self.network(images)
         statistics = stacked([blended[i] for i in range(len(layers))])
         return outputs, fold(self.network, affine_table(self.network), statistics)
-
-    def _looks_like_one_class(self, support: Batch) -> Tensor:
-        """For each group. Trusting it as one image undoes a gross shift, yet leaves the classes apart."""
-        images, classes, n = support.plain(), self.task.classes, support.size
-        if classes < 2 or n < 2:
-            return images.new_zeros(support.groups, dtype=torch.bool)
-        outputs, _ = self._blend(images, support.group, images.new_ones(support.groups))
-        votes = outputs.argmax(1).view(support.groups, n)
-        agreement = ((votes[:, :, None] == votes[:, None, :]).sum((1, 2)) - n) / (n * (n - 1))  # of pairs
-        return (agreement - 1 / classes) / (1 - 1 / classes) > SKEW_LIMIT
 
     def joint_updates(self) -> list[Update]:
         return [self.joint_update(self.joint_loss, self.network.parameters())]

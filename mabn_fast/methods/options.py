@@ -59,7 +59,7 @@ class Options:
     restyle: float = 1.5
     """mabn-plus: strength of the simulated shift in each episode; 0 for none."""
     back_off: bool = True
-    """mabn-plus: adapt less to a support set that seems to show a single class."""
+    """mabn-plus: don't adapt to what the support set's mix of classes explains."""
 
     tent: Literal["off", "batch", "frozen"] | None = None
     """Also run TENT on the test batches, with batch or frozen statistics. Default: only for --method tent."""

@@ -1,0 +1,73 @@
+"""How much of a support set's statistics is due to the classes that it shows, and not to its domain."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mabn_fast.functional import frozen_batch_norm
+from mabn_fast.functional.statistics import domain_statistics
+from mabn_fast.methods.statistics import stacked, stored_statistics
+from mabn_fast.models.auxiliary import Batch
+from mabn_fast.nn.affine import affine_layers, overridden
+
+FULL_SKEW = 0.25  # that of about four images drawn at random
+EPS = 1e-5
+
+
+class ClassMix(nn.Module):
+    """The sources' statistics class by class. `shares` are [D, classes], and each row adds up to 1."""
+
+    prior: Tensor  # the classes' shares in the sources
+    moments: Tensor  # [classes, 2, channels]: the means of x and x^2, with x measured from the stored mean
+
+    def __init__(self, classes: int, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("prior", torch.full((classes,), 1 / classes))
+        self.register_buffer("moments", torch.zeros(classes, 2, channels))
+
+    @torch.no_grad()
+    def measure(self, network: nn.Module, batches: Iterable[Batch]) -> None:
+        sums, counts = self.moments.zero_(), self.prior.zero_()
+        for batch in batches:
+            members = F.one_hot(batch.labels, len(counts)).to(sums.dtype)
+            sums.flatten(1).addmm_(members.T, _image_moments(network, batch.plain()).flatten(1))
+            counts += members.sum(0)
+        # One more, average, image in each class stands in where a class is rare.
+        self.moments.add_(sums.sum(0) / counts.sum()).div_(counts[:, None, None] + 1)
+        self.prior.div_(counts.sum())
+
+    def skew(self, shares: Tensor) -> Tensor:
+        """[D]: 0 for the sources' own mix, about 1 for one class, and about 1 / n for n random images."""
+        return (shares - self.prior).square().sum(1) / (1 - self.prior.square().sum()).clamp(min=1e-6)
+
+    def effect(self, shares: Tensor) -> Tensor:
+        """[D, 2, channels]: what these shares add to the mean, and the factor that they put on the variance.
+
+        A mild skew is mostly ignored. Predictions are skewed by the very shift that is to be corrected.
+        """
+        belief = (self.skew(shares) / FULL_SKEW).clamp(max=1).square()[:, None]
+        mixes = torch.cat([self.prior[None], self.prior + belief * (shares - self.prior)])
+        with torch.autocast(shares.device.type, enabled=False):
+            mean, square = torch.tensordot(mixes, self.moments, 1).unbind(1)
+        var = (square - mean.square()).clamp(min=0) + EPS
+        return torch.stack([mean[1:] - mean[0], var[1:] / var[0]], dim=1)
+
+
+def _image_moments(network: nn.Module, images: Tensor) -> Tensor:
+    layers: list[Any] = affine_layers(network)
+    each, seen = torch.arange(len(images), device=images.device), {}
+
+    def normalise(layer: Any, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        seen[layer] = domain_statistics(x, each, len(each))
+        stored = layer.running_mean, layer.running_var, layer.weight, layer.bias
+        return frozen_batch_norm(x, *stored, None, residual, activation, layer.eps)
+
+    with overridden(layers, [partial(normalise, layer) for layer in layers]):
+        network(images)
+    mean, var = stacked([seen[layer] for layer in layers]).unbind(1)
+    mean = mean - stored_statistics(network)[0]
+    return torch.stack([mean, var + mean.square()], dim=1)
