@@ -4,6 +4,7 @@ It stands for the files that users already have. Once format 1 is released, neve
 """
 
 import contextlib
+import json
 import lzma
 import shutil
 import tempfile
@@ -15,14 +16,34 @@ from safetensors.torch import save_file
 from simulated_sites import TINY, files_in, write_sites
 
 from mabn_fast import adapt, predict
+from mabn_fast.data import Preprocessing
 from mabn_fast.experiment import training
 from mabn_fast.experiment.arguments import parse_settings
+from mabn_fast.experiment.model import Blueprint
+from mabn_fast.methods import METHODS
 from mabn_fast.models.network import build_model
 
 EXAMPLE = Path(__file__).resolve().parent / "format1"
+VARIANTS = ["mabn --auxiliary rotation", "erm --instance-norm", "invarnorm --instance-norm"]
+
+
+def tensor_shapes(flags):
+    """What a model file of this method holds, for 3 classes and 5 sources."""
+    settings = parse_settings(f"{TINY} --head-hidden 16 --head-output 8 --method {flags}".split())
+    method = Blueprint(settings, tuple("abc"), 5, Preprocessing(16)).build(pretrained=False)
+    return {name: str(list(tensor.shape)) for name, tensor in method.state_dict().items()}
+
+
+def write_tensor_shapes():
+    """The tensors that every method has, and then each one's others."""
+    shapes = {flags: tensor_shapes(flags).items() for flags in [*METHODS, *VARIANTS]}
+    common = dict(item for item in shapes["erm"] if all(item in own for own in shapes.values()))
+    others = {flags: dict(item for item in own if item[0] not in common) for flags, own in shapes.items()}
+    (EXAMPLE / "tensors.json").write_text(json.dumps({"common": common, "others": others}, indent=1) + "\n")
 
 
 def main():
+    write_tensor_shapes()
     # Weights that repeat, and a rate of 0 to keep them so, let the model compress to a few kilobytes.
     torch.manual_seed(0)
     weights = build_model("small", 3, 3, 16).state_dict()

@@ -6,16 +6,18 @@ import shutil
 from pathlib import Path
 
 import pytest
+from make_format1 import EXAMPLE, tensor_shapes
 from simulated_sites import command, read_rows
 from torch.testing import assert_close
 
 import mabn_fast
 from mabn_fast import predict, report
+from mabn_fast.methods import METHODS
 
 
 @pytest.fixture(autouse=True)
 def _in_the_example(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format1", tmp_path / "example"))
+    monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "example"))
     Path("run/model.safetensors").write_bytes(lzma.decompress(Path("run/model.safetensors.xz").read_bytes()))
 
 
@@ -30,6 +32,14 @@ def test_the_stored_run_adapts_as_it_did():
     adapter = mabn_fast.load("run", "cpu")
     now, then = adapter.adapt("images"), adapter.load_site("site.safetensors")
     assert_close(now.tensors, then.tensors, atol=1e-4, rtol=1e-4)  # other CPUs sum in another order
+
+
+def test_every_method_stores_the_tensors_that_it_did():
+    """A model loads strictly, so another name or shape needs a new format. A new method adds an entry."""
+    stored = json.loads(Path("tensors.json").read_bytes())
+    assert METHODS.keys() <= stored["others"].keys()
+    for flags, others in stored["others"].items():
+        assert tensor_shapes(flags) == stored["common"] | others, flags
 
 
 def test_the_stored_results_can_be_reported():
