@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from torch import Tensor
 
@@ -41,8 +40,9 @@ class Dataset:
         f1 = (2 * right / (actual + predicted))[actual > 0]
         return {"accuracy": (right.sum() / len(labels)).item(), "macro_f1": f1.mean().item()}
 
-    def write_predictions(self, folder: Path, split: str, predictions: Tensor, seed: int) -> None:
-        """Write predictions for `splits[split]`, in that order, where the dataset has a leaderboard."""
+    def leaderboard_files(self, split: str, predictions: Tensor, seed: int) -> dict[str, str]:
+        """By name, the text of any files that a leaderboard wants. `predictions` follow `splits[split]`."""
+        return {}
 
     def by_domain(self, split: str) -> dict[int, Tensor]:
         """The split's rows for each domain that has any, in ascending order of domain."""

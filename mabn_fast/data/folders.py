@@ -29,12 +29,13 @@ def list_folders(root: Path) -> Listing:
         if manifests := [name for name in others if name.lower().endswith(".csv")]:
             message += f". To use a manifest, pass the file itself: --data {root / manifests[0]}"
         raise UserError(message)
-    for name, label in zip(listing.files, listing.labels, strict=True):
-        if label.lower() in SPLITS and name.count("/") > 2:  # DOMAIN/train/CLASS/IMAGE is a common layout
-            raise UserError(
-                f"'{label}' in {root / name} looks like a split, but would be read as a class. "
-                "Lay images out as DOMAIN/CLASS/IMAGE, or list them in a manifest with a split column"
-            )
+    for name in listing.files:  # DOMAIN/train/CLASS/IMAGE and train/DOMAIN/CLASS/IMAGE are common layouts
+        for folder, role in zip(name.split("/"), ("domain", "class"), strict=False):
+            if folder.strip().lower() in SPLITS and name.count("/") > 2:
+                raise UserError(
+                    f"'{folder}' in {root / name} looks like a split, but would be read as a {role}. "
+                    "Lay images out as DOMAIN/CLASS/IMAGE, or list them in a manifest with a split column"
+                )
     if others:
         listing.notes.append(f"Skipped {counted(len(others), 'file')} of other kinds: {some(others)}")
     if misplaced:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -61,17 +60,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def find_images(folder: str | os.PathLike[str]) -> list[Path]:
-    """Every image under `folder`, sorted. Hidden files and other kinds of file are left out."""
-    return [Path(folder, name) for name in visible_files(folder) if is_image(name)]
-
-
 def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
 def visible_files(folder: str | os.PathLike[str]) -> list[str]:
@@ -87,7 +77,7 @@ def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]
     if real in ancestors:  # a link back up the tree
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if is_hidden(entry.name):
+        if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
             continue
         if entry.is_dir():
             yield from _walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, real))

@@ -30,12 +30,11 @@ def training_batches(
     """For each step, one dict a draw: "images", "labels", "domains" and "noise", each [groups, size, ...].
 
     A step's batch depends on `seed`, `stage` and the step alone, so resuming needs no other state.
-    "domains" are positions among the train split's domains, and -1 for any other domain.
+    "domains" are positions among the train split's domains.
     `share(draw index, tensor)` picks this process's slice, before anything is decoded.
     """
     samplers = [Sampler(dataset, draw) for draw in draws]
     sources = dataset.domain_of[dataset.splits["train"]].unique()
-    source_of = torch.full((len(dataset.domains),), -1).index_copy_(0, sources, torch.arange(len(sources)))
 
     def plan(step: int, index: int) -> tuple[Tensor, Tensor]:
         rng = _generator(seed, zlib.crc32(stage.encode()), step, index)
@@ -47,7 +46,7 @@ def training_batches(
         tensors = {
             "images": images.unflatten(0, rows.shape),
             "labels": dataset.labels[rows],
-            "domains": source_of[dataset.domain_of[rows]],
+            "domains": torch.searchsorted(sources, dataset.domain_of[rows]),
             "noise": noise,
         }
         return {name: tensor.pin_memory() for name, tensor in tensors.items()} if pin else tensors

@@ -28,7 +28,7 @@ class InMemory:
         return self.take(torch.tensor([row]))[0]
 
     def take(self, rows: Tensor) -> Tensor:
-        return _resized(self.images.index_select(0, rows), self.size)
+        return resized(self.images.index_select(0, rows), self.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +61,10 @@ class BandsOnDisk:
             raise UserError(
                 f"The image {path} is shaped {list(image.shape)}; expected {self.bands} bands first"
             )
-        return _resized(image[None], self.size)[0]
+        return resized(image[None], self.size)[0]
 
 
-def _resized(images: Tensor, size: int) -> Tensor:
+def resized(images: Tensor, size: int) -> Tensor:
     if images.shape[2:] == (size, size):
         return images
     return F.interpolate(images, size, mode="bilinear", antialias=True).contiguous()

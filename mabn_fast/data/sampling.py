@@ -12,16 +12,13 @@ from mabn_fast.errors import UserError
 
 @dataclass(frozen=True)
 class Draw:
-    """`groups` groups of `size` images. Domains and images repeat only where there are too few."""
+    """`groups` groups of `size` training images. Domains and images repeat only where there are too few."""
 
     groups: int
     size: int
     by_domain: bool = True
     """Each group is one domain, drawn uniformly; all of them in order where there are `groups` of them.
     False draws images uniformly from the whole pool."""
-    split: str = "train"
-    domains: tuple[int, ...] | None = None
-    """Restricts the pool to these indices into `Dataset.domains`."""
     support: int = 0
     """A group's first `support` images never recur in its rest. One-image domains are left out."""
 
@@ -30,16 +27,14 @@ class Sampler:
     def __init__(self, dataset: Dataset, draw: Draw) -> None:
         self.draw = draw
         self.disjoint = 0 < draw.support < draw.size
-        by_domain = dataset.by_domain(draw.split)
-        if draw.domains is not None:
-            by_domain = {domain: by_domain[domain] for domain in draw.domains if domain in by_domain}
-        pools = [rows.numpy() for rows in by_domain.values()]
-        if pools and not draw.by_domain:
+        pools = [rows.numpy() for rows in dataset.by_domain("train").values()]
+        if not draw.by_domain:
             pools = [np.concatenate(pools)]
         self.pools = [pool for pool in pools if len(pool) > self.disjoint]
         if not self.pools:
-            need = "two images, one to adapt on and one to score" if self.disjoint else "an image"
-            raise UserError(f"No domain to draw from in the {draw.split} split of {dataset.name} has {need}")
+            raise UserError(
+                f"No source domain of {dataset.name} has two images, one to adapt on and one to score"
+            )
 
     def rows(self, rng: np.random.Generator) -> Tensor:
         """[groups, size]"""

@@ -35,15 +35,12 @@ class WildsDataset(Dataset):
         scores = wilds_fixes.evaluate(self.source, predictions, labels, self.metadata[rows])
         return scores | {"accuracy": scores["acc_avg"]} if self.classes else scores
 
-    def write_predictions(self, folder: Path, split: str, predictions: Tensor, seed: int) -> None:
+    def leaderboard_files(self, split: str, predictions: Tensor, seed: int) -> dict[str, str]:
         if self.leaderboard_name is None:
-            return
+            return {}
         _, predictions = self._paired(self.splits[split], predictions)
         name = f"{self.leaderboard_name.format(split=split, seed=seed)}_epoch:best_pred.csv"
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f".{name}.partial"
-        partial.write_text("".join(f"{value}\n" for value in predictions.tolist()))
-        partial.replace(folder / name)
+        return {name: "".join(f"{value}\n" for value in predictions.tolist())}
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ A tensor file is a safetensors file whose header has one entry, "mabn_fast", hol
 {"format": 1, "kind": ..., "metadata": {...}, "sha256": ...}.
 """
 
-import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import safetensors
 import safetensors.torch
@@ -23,31 +24,35 @@ FORMAT = 1
 HEADER_KEY = "mabn_fast"  # one key, as safetensors writes several in a random order
 
 
-def write_atomically(path: str | Path, data: bytes) -> None:
-    """Replace `path` with `data`, or leave it as it was."""
-    path = Path(path)
+@contextmanager
+def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
+    """A file that takes `path`'s place once it is complete. A pipe or a device is written to directly."""
+    how: dict[str, Any] = {"mode": "wb"}
+    if text:  # surrogateescape gives back the very bytes of a file name that isn't UTF-8
+        how = {"mode": "w", "encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
+    real = Path(os.path.realpath(path))
+    partial = real.parent / f".{real.name}.{secrets.token_hex(4)}.partial"  # no two writers share one
     try:
-        if path.exists() and not path.is_file():  # a pipe or a device must be written to, not replaced
-            path.write_bytes(data)
-        else:
-            _replace(path.resolve(), data)
-    except OSError as error:
-        raise UserError(f"Can't write {path}: {error.strerror or error}.") from error
-
-
-def _replace(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # A fixed name, so that the next write clears what a killed one left.
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
+        if path.exists() and not path.is_file():
+            with path.open(**how) as file:
+                yield file
+            return
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open(**how) as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(real)
+    except OSError as error:
+        raise UserError(f"Can't write {path}: {error.strerror or error}.") from error
     finally:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             partial.unlink()
+
+
+def write_atomically(path: str | Path, data: bytes) -> None:
+    with replacing(Path(path)) as file:
+        file.write(data)
 
 
 def save_tensors(

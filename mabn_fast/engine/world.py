@@ -76,9 +76,6 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
-    def barrier(self) -> None:
-        self.gather(None)
-
     def on_main(self, fn: Callable[[], T]) -> T:
         """Run `fn` on rank 0. Every rank returns its result, or raises its UserError."""
         if self.size == 1:

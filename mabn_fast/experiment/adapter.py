@@ -133,5 +133,9 @@ def model_file(run: str | Path) -> Path:
     if folder.model.is_file():
         return folder.model
     if folder.started:
-        raise UserError(f"{folder.path} has not finished training. Carry on with --out RUN --resume.")
+        raise UserError(
+            f"{folder.path} has not finished training. Carry on with train --out {folder.path} --resume."
+        )
+    if folder.holds_targets:
+        raise UserError(f"{folder.path} holds a run for each target. Name one of the folders in it.")
     raise UserError(f"{folder.path} is not a run folder: it has no {folder.model.name}.")

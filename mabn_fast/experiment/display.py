@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 from rich import progress
 from rich.console import Console
 from rich.table import Table
 
+from mabn_fast.errors import UserError
 from mabn_fast.experiment.run_folder import RunFolder
 from mabn_fast.experiment.settings import Settings
 
@@ -24,6 +26,11 @@ _MEANINGS = {
     "target_labels_norms": "that half, USES TEST LABELS",
     "target_labels_first_conv": "that half, USES TEST LABELS",
 }
+
+
+def check_board(settings: Settings) -> None:
+    if settings.tensorboard and not find_spec("tensorboard"):
+        raise UserError("--tensorboard needs the tensorboard package: pip install tensorboard")
 
 
 class Bar:
@@ -85,7 +92,7 @@ class Display:
             metrics = [
                 m for m in dict.fromkeys([results["metric"], "accuracy"]) if m in next(iter(rows.values()))
             ]
-            table = Table(split, *metrics, "", title=f"{results['method']}", title_justify="left")
+            table = Table(split, *metrics, "", title=results["method"], title_justify="left")
             for name, scores in rows.items():
                 table.add_row(name, *(f"{scores[metric]:.4f}" for metric in metrics), _MEANINGS.get(name, ""))
             self._console.print(table)

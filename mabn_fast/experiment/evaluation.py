@@ -95,6 +95,10 @@ class Evaluator:
     def images(self, chunks: list[Tensor]) -> Iterator[Tensor]:
         return row_batches(self.dataset, chunks, workers=self.workers, pin=self.world.device.type == "cuda")
 
+    def prepared(self, pixels: Tensor) -> Tensor:
+        """What `images` yields, as the network's input."""
+        return normalise(pixels.to(self.world.device), self.dataset.preprocessing)
+
     def _supports(
         self, domains: dict[int, Tensor], mine: list[int], condition: Condition
     ) -> dict[int, Tensor]:
@@ -145,7 +149,7 @@ class Evaluator:
             stream = TentStream(method.network, site, settings.tent_lr, settings.tent == "batch")
 
         def predict(pixels: Tensor) -> Tensor:
-            images, own = normalise(pixels, self.dataset.preprocessing), site
+            images, own = self.prepared(pixels), site
             if condition.adapt is not None and condition.source == "batch":
                 (own,) = self.adapted(condition.adapt, pixels[None])
             return stream(images) if stream else method.predict(images, own)

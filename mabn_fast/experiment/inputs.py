@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
 from mabn_fast.data import Preprocessing, read_image
 from mabn_fast.data.images import is_image, visible_files
 from mabn_fast.data.preprocessing import to_float
-from mabn_fast.data.readers import BandsOnDisk
+from mabn_fast.data.readers import BandsOnDisk, resized
 from mabn_fast.errors import UserError
 
 Source = str | Image | Tensor  # one image
@@ -57,7 +56,7 @@ def read_pixels(source: Source, preprocessing: Preprocessing) -> Tensor:
     """float32 [C, size, size], as training saw it."""
     size, channels = preprocessing.size, preprocessing.channels
     if isinstance(source, Tensor):
-        return _resized(_checked(source, preprocessing), size).expand(channels, -1, -1)
+        return resized(_checked(source, preprocessing)[None], size)[0].expand(channels, -1, -1)
     if channels == 3:
         return to_float(read_image(source, size))
     if isinstance(source, str) and _is_bands(source):
@@ -99,7 +98,3 @@ def _checked(image: Tensor, preprocessing: Preprocessing) -> Tensor:
             "Don't normalise them: the adapter does."
         )
     return pixels
-
-
-def _resized(pixels: Tensor, size: int) -> Tensor:
-    return F.interpolate(pixels[None], (size, size), mode="bilinear", antialias=True)[0]

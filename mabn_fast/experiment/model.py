@@ -75,6 +75,11 @@ def save_model(path: Path, method: Method, blueprint: Blueprint, history: dict[s
 def load_model(path: Path) -> tuple[Method, Blueprint]:
     tensors, metadata = load_tensors(path, "model")
     blueprint = Blueprint.from_stored(metadata["blueprint"])
+    if blueprint.settings.method not in METHODS:
+        raise UserError(
+            f"{path} was trained with --method {blueprint.settings.method}, which this release lacks. "
+            "If it is your own, add it to METHODS first. Otherwise, upgrade mabn_fast."
+        )
     with torch.random.fork_rng([]):  # the initial weights are overwritten, so leave the caller's stream alone
         method = blueprint.build(pretrained=False)
     try:

@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
+from mabn_fast.engine import replacing
 from mabn_fast.errors import UserError
 from mabn_fast.experiment.adapter import Adapter
-from mabn_fast.experiment.destination import as_text, replacing
+from mabn_fast.experiment.destination import as_text
 from mabn_fast.experiment.inputs import read_pixels
 from mabn_fast.experiment.site import Site
 
@@ -23,7 +24,7 @@ _MOST_DECODERS = 8  # each may hold a full-size photo
 def write_predictions(adapter: Adapter, files: list[str], site: Site | None, out: Path) -> int:
     """Returns the number of rows. An unreadable file has none, and is named on stderr."""
     written = 0
-    with replacing(out) as file:
+    with replacing(out, text=True) as file:
         writer = csv.writer(file)
         writer.writerow(["path", "prediction", "confidence"])
         for names, images in _readable_batches(adapter, files):

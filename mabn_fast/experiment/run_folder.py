@@ -63,6 +63,9 @@ class RunFolder:
     def write_results(self, results: dict[str, Any]) -> None:
         self._write("results.json", results)
 
+    def write_text(self, name: str, text: str) -> None:
+        write_atomically(self.path / name, text.encode(errors="backslashreplace"))
+
     def check_free(self, resume: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--out {self.path} is a file, not a folder.")
@@ -88,6 +91,8 @@ class RunFolder:
                 self._check_same(settings, fingerprint)
             else:
                 self._write("settings.json", {"settings": asdict(settings), "data": fingerprint})
+            for leftover in self.path.glob(".*.safetensors.*.partial"):  # of a write that was killed
+                leftover.unlink()
             yield
         finally:
             lock.release()
@@ -104,8 +109,7 @@ class RunFolder:
             raise UserError(f"Can't resume {self.path}: its images, labels or splits have changed.")
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
-        text = json.dumps({"format": FORMAT} | content, indent=2, ensure_ascii=False)
-        write_atomically(self.path / name, f"{text}\n".encode(errors="backslashreplace"))
+        self.write_text(name, json.dumps({"format": FORMAT} | content, indent=2, ensure_ascii=False) + "\n")
 
     def _read(self, name: str, required: str) -> dict[str, Any]:
         path = self.path / name

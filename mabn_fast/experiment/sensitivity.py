@@ -9,7 +9,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.data import normalise
 from mabn_fast.experiment.evaluation import Evaluator
 from mabn_fast.methods.adabn import adabn
 from mabn_fast.methods.base import Site
@@ -38,7 +37,7 @@ def study_sensitivity(evaluator: Evaluator, split: str) -> tuple[Tensor, dict[st
         sites |= {name: _tuned(evaluator, part(method.network), labelled) for name, part in _PARTS.items()}
         chunks = list(rest.split(settings.batch_size))
         for chunk, pixels in zip(chunks, evaluator.images(chunks), strict=True):
-            images = _prepared(evaluator, pixels)
+            images = evaluator.prepared(pixels)
             scored.append((chunk, {name: method.predict(images, site).cpu() for name, site in sites.items()}))
 
     scored = [item for share in world.gather(scored) for item in share]
@@ -59,12 +58,8 @@ def _tuned(evaluator: Evaluator, modules: list[nn.Module], rows: Tensor) -> Site
     adam, size = torch.optim.Adam(site.values(), RATE), min(settings.batch_size, len(rows))
     batches = list(rows[torch.arange(settings.sensitivity_steps * size) % len(rows)].split(size))
     for batch, pixels in zip(batches, evaluator.images(batches), strict=True):
-        outputs = method.predict(_prepared(evaluator, pixels), site)
+        outputs = method.predict(evaluator.prepared(pixels), site)
         adam.zero_grad()
         method.task.losses(outputs, evaluator.dataset.labels[batch].to(outputs.device)).mean().backward()
         adam.step()
     return site
-
-
-def _prepared(evaluator: Evaluator, pixels: Tensor) -> Tensor:
-    return normalise(pixels.to(evaluator.world.device), evaluator.dataset.preprocessing)

@@ -121,7 +121,7 @@ def flag(name: str) -> str:
 
 
 def checked(settings: Settings) -> Settings:
-    """Refuse values out of range, and fill in the defaults that depend on other settings."""
+    """Refuse values out of range or in conflict, fill in defaults, and make paths absolute."""
     if settings.method not in METHODS:
         near = get_close_matches(settings.method.lower(), METHODS, 1) or METHODS
         raise UserError(f"Unknown method '{settings.method}'. Try {', '.join(near)}.")
@@ -139,7 +139,16 @@ def checked(settings: Settings) -> Settings:
         raise UserError(
             f"--tent batch would discard the statistics that {settings.method} adapts. Use --tent frozen."
         )
+    paths: dict[str, Any] = {}
+    for name in "data", "reuse", "reuse_joint", "weights":  # so that a run resumes from any folder
+        path = getattr(settings, name)
+        if path and (name != "weights" or Path(path).expanduser().is_file()):
+            paths[name] = str(Path(path).expanduser().resolve())
+    return replace(with_defaults(settings), **paths)
 
+
+def with_defaults(settings: Settings) -> Settings:
+    """Fill in the defaults that depend on other settings."""
     defaults: dict[str, Any] = {
         "image_size": 64 if settings.backbone == "small" else 224,
         "joint_epochs": 20,
@@ -152,10 +161,6 @@ def checked(settings: Settings) -> Settings:
     if settings.method == "mabn-plus" and settings.meta_epochs is None:
         defaults["meta_steps"] = 80  # it learns few numbers, however much data there is
     changes = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
-    for name in "data", "reuse", "reuse_joint", "weights":  # so that a run resumes from any folder
-        path = getattr(settings, name)
-        if path and (name != "weights" or Path(path).expanduser().is_file()):
-            changes[name] = str(Path(path).expanduser().resolve())
     return replace(settings, **changes)
 
 

@@ -37,12 +37,8 @@ def steps_from_epochs(settings: Settings, images: int) -> dict[str, Any]:
 
 
 def build_stage(name: str, updates: list[Update], steps: int, evaluator: Evaluator) -> engine.Stage:
-    method, dataset, settings, world = (
-        evaluator.method,
-        evaluator.dataset,
-        evaluator.settings,
-        evaluator.world,
-    )
+    method, dataset = evaluator.method, evaluator.dataset
+    settings, world = evaluator.settings, evaluator.world
     method.add_up = world.add_up
     draws = [Draw(u.groups, u.size, u.by_domain, support=u.support) for u in updates]
     joined = {update: _engine_update(update, method, dataset) for update in updates}

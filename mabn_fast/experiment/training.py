@@ -1,29 +1,28 @@
 """One run, from settings to results: data, the joint stage, the meta stage and scoring."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mabn_fast.data import DATASETS, Dataset, list_domains, open_dataset
 from mabn_fast.engine import World
 from mabn_fast.errors import UserError
-from mabn_fast.experiment import analyses
-from mabn_fast.experiment.display import Display
+from mabn_fast.experiment.datasets import one_for_each_target, open_data
+from mabn_fast.experiment.display import Display, check_board
 from mabn_fast.experiment.evaluation import Evaluator
 from mabn_fast.experiment.model import Blueprint, load_into, save_model
 from mabn_fast.experiment.refresh import source_epoch
+from mabn_fast.experiment.results import check_comparisons, score_run
 from mabn_fast.experiment.reuse import check_reuse
 from mabn_fast.experiment.run_folder import RunFolder, unused_folder
-from mabn_fast.experiment.scoring import Scores
-from mabn_fast.experiment.settings import Settings, flag
+from mabn_fast.experiment.settings import Settings
 from mabn_fast.experiment.stages import build_stage, run_stage, with_steps
 from mabn_fast.kernels.selection import backend_for
-from mabn_fast.methods.base import Update
+from mabn_fast.methods.base import Method, Update
 
 
 def run(settings: Settings) -> None:
@@ -38,7 +37,7 @@ def run(settings: Settings) -> None:
 
 
 def _run_each_target(settings: Settings, parent: RunFolder, world: World, display: Display) -> None:
-    runs = _one_for_each_target(settings, parent.path)
+    runs = one_for_each_target(settings, parent.path)
 
     def check_folders() -> None:
         if parent.started:
@@ -53,43 +52,12 @@ def _run_each_target(settings: Settings, parent: RunFolder, world: World, displa
         one = Run(each, world, display)
         world.on_main(lambda: parent.write_shared_settings(settings))  # so that --resume needs no flags
         one.execute()
+        del one  # or its model and its cache of images would stay while the next ones are made
 
 
-def _one_for_each_target(settings: Settings, out: Path) -> list[Settings]:
-    targets = list_domains(Path(settings.data), _benchmark(settings)) if settings.data else []
-    if not targets or settings.target or settings.reuse or settings.reuse_joint:
-        raise UserError(
-            "--all-targets needs --data that has no test split of its own, and no --target or --reuse."
-        )
-    folders = ["".join(c if c.isalnum() or c in " -_" else f"%{ord(c):02X}" for c in t) for t in targets]
-    return [
-        replace(settings, target=t, out=str(out / name)) for t, name in zip(targets, folders, strict=True)
-    ]
-
-
-def _benchmark(settings: Settings) -> str | None:
-    """The other presets are plain folders."""
-    return settings.dataset if settings.dataset in DATASETS else None
-
-
-def _open(settings: Settings) -> Dataset:
-    if settings.dataset and not settings.data:
-        raise UserError(f"--dataset {settings.dataset} needs --data, the folder that holds it.")
-    assert settings.image_size is not None
-    dataset = open_dataset(
-        _benchmark(settings),
-        Path(settings.data) if settings.data else None,
-        target=settings.target,
-        size=settings.image_size,
-        val_fraction=settings.val_fraction,
-        fold=settings.fold,
-        flip=settings.flip,
-    )
-    if not settings.splits or not set(settings.splits) <= dataset.splits.keys():
-        raise UserError(
-            f"--splits takes some of {', '.join(dataset.splits)}, not '{' '.join(settings.splits)}'."
-        )
-    return dataset
+def _workers(settings: Settings) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, 8) if settings.workers is None else settings.workers
 
 
 class Run:
@@ -98,46 +66,18 @@ class Run:
     def __init__(self, settings: Settings, world: World, display: Display) -> None:
         self.world, self.display, self.folder = world, display, RunFolder(settings.out or "")
         world.on_main(lambda: self.folder.check_free(settings.resume))
-        if settings.tensorboard and not find_spec("tensorboard"):
-            raise UserError("--tensorboard needs the tensorboard package: pip install tensorboard")
-        backend = self.backend = backend_for(world.device)
-        dataset = self.dataset = _open(settings)
-        settings = self.settings = with_steps(settings, dataset)
+        check_board(settings)
+        self.backend = backend_for(world.device)
+        dataset = self.dataset = open_data(settings)
         display.say(*dataset.summary())
-
-        reused = settings.reuse or settings.reuse_joint
-        self.reused = RunFolder(reused) if reused and not self.folder.model.exists() else None
-        if self.reused:
-            check_reuse(settings, self.reused, dataset.fingerprint())
-        trained = reused or self.folder.joint.exists() or self.folder.checkpoint("joint").exists()
-        self.blueprint = Blueprint(
-            settings, dataset.classes, len(dataset.by_domain("train")), dataset.preprocessing
-        )
-        torch.manual_seed(settings.seed)
-        self.method = self.blueprint.build(pretrained=not trained).to(world.device)
-        if settings.tent != "off" and not (self.method.serves_tables and self.method.adapts_on != "batch"):
-            raise UserError(f"--tent can't follow --method {settings.method} with these settings.")
-        for name in "adabn", "sensitivity_steps":
-            if getattr(settings, name) and not self.method.plain_network:
-                raise UserError(f"{flag(name)} can't follow --method {settings.method} with these settings.")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        workers = min(cores, 8) if settings.workers is None else settings.workers
-        self.evaluator = Evaluator(self.method, dataset, settings, world, workers)
-        self.history: dict[str, Any] = {}
-        self.has_heads = settings.joint_steps != 0
-        if self.reused:
-            self.history, self.has_heads = load_into(self.method, self.reused.joint)
-            if settings.reuse and not load_into(self.method, self.reused.model)[1]:
-                raise UserError(
-                    f"{reused} lacks parts that these settings need. Use --reuse-joint to train them."
-                )
-        start = "random weights" if settings.weights == "none" else settings.weights
-        variant = getattr(backend, "variant", backend.name)
-        kernels = backend.name if variant == backend.name else f"{backend.name} ({variant})"
-        display.say(
-            f"{settings.method} on {settings.backbone} at {settings.image_size} px, from {start}",
-            f"Back end: {kernels}, on {world.device}",
-        )
+        self.settings = with_steps(settings, dataset)
+        self.reused = self._run_to_reuse()
+        sources = len(dataset.by_domain("train"))
+        self.blueprint = Blueprint(self.settings, dataset.classes, sources, dataset.preprocessing)
+        self.method = self._build_method()
+        self.history, self.has_heads = self._starting_point()
+        self.evaluator = Evaluator(self.method, dataset, self.settings, world, _workers(settings))
+        self._announce()
 
     def execute(self) -> None:
         folder, world = self.folder, self.world
@@ -150,7 +90,7 @@ class Run:
                 self._ensure(folder.model, self._train_meta)
                 world.on_main(folder.drop_checkpoints)  # any that a kill left beside the saved model
                 try:
-                    results = self._score()
+                    results = score_run(self.evaluator, folder, self.display, self.backend.name)
                 except KeyboardInterrupt:
                     self.display.say(f"The model is saved. Score it with --out {folder.path} --resume.")
                     raise
@@ -158,7 +98,46 @@ class Run:
             self.display.results(world.on_main(folder.results))
         self.display.say(f"The run is in {folder.path}")
 
-    def _ensure(self, path: Path, train: Any) -> None:
+    def _run_to_reuse(self) -> RunFolder | None:
+        """None once this run has its own model, so that the other may be deleted."""
+        path = self.settings.reuse or self.settings.reuse_joint
+        if not path or self.folder.model.exists():
+            return None
+        check_reuse(self.settings, source := RunFolder(path), self.dataset.fingerprint())
+        return source
+
+    def _build_method(self) -> Method:
+        settings, folder = self.settings, self.folder
+        started = folder.joint.exists() or folder.checkpoint("joint").exists()
+        torch.manual_seed(settings.seed)
+        method = self.blueprint.build(pretrained=not (started or settings.reuse or settings.reuse_joint))
+        check_comparisons(method, settings)
+        return method.to(self.world.device)
+
+    def _starting_point(self) -> tuple[dict[str, Any], bool]:
+        """The history so far, and whether the joint stage leaves the method's own heads trained."""
+        if not self.reused:
+            return {}, self.settings.joint_steps != 0
+        start = load_into(self.method, self.reused.joint)
+        if self.settings.reuse and not load_into(self.method, self.reused.model)[1]:
+            raise UserError(
+                f"{self.reused.path} lacks parts that these settings need. Use --reuse-joint to train them."
+            )
+        return start
+
+    def _announce(self) -> None:
+        settings, backend = self.settings, self.backend
+        weights = "random weights" if settings.weights == "none" else settings.weights
+        start = settings.reuse or settings.reuse_joint or weights
+        variant = getattr(backend, "variant", backend.name)
+        kernels = backend.name if variant == backend.name else f"{backend.name} ({variant})"
+        self.display.say(
+            f"{settings.method} on {settings.backbone} at {settings.image_size} px, from {start}",
+            f"Back end: {kernels}, on {self.world.device}",
+            f"Run folder: {self.folder.path}",
+        )
+
+    def _ensure(self, path: Path, train: Callable[[], None]) -> None:
         """Make a stage's model, unless an earlier attempt got that far."""
 
         def save() -> None:
@@ -189,34 +168,3 @@ class Run:
         if updates and steps:
             stage = build_stage(name, updates, steps, self.evaluator)
             self.history[name] = run_stage(stage, self.evaluator, self.folder, self.display)
-
-    def _score(self) -> dict[str, Any]:
-        settings, method, folder = self.settings, self.method, self.folder
-        scores = {split: Scores(self.evaluator, split, self.display) for split in settings.splits}
-        load_into(method, folder.joint)
-        joint = {name: tensor.clone() for name, tensor in method.network.state_dict().items()}
-        for each in scores.values():
-            each.score_joint_model(bool(method.meta_updates()))
-        load_into(method, folder.model)
-        same = all(torch.equal(tensor, joint[name]) for name, tensor in method.network.state_dict().items())
-        for split, each in scores.items():
-            each.score_final_model(same)
-            if settings.sensitivity_steps:
-                each.score_sensitivity()
-            if self.world.is_main and each.predictions is not None:
-                self.dataset.write_predictions(folder.path, split, each.predictions, settings.seed)
-        if settings.features:
-            self.world.on_main(
-                lambda: analyses.save_features(self.evaluator, settings.splits[-1], folder.features)
-            )
-        return {
-            "method": settings.method,
-            "backend": self.backend.name,
-            "dataset": self.dataset.name,
-            "metric": self.dataset.metric,
-            "train_images": len(self.dataset.splits["train"]),
-            "sees_test_batch": method.adapts_on == "batch" or settings.tent != "off",
-            **{split: each.main for split, each in scores.items()},
-            "details": {split: each.details() for split, each in scores.items()},
-            "history": self.history,
-        }

@@ -83,6 +83,14 @@ def test_a_folder_named_train_is_a_class_unless_it_holds_folders(root):
         opened(root)
 
 
+def test_a_folder_named_test_is_a_domain_unless_it_holds_domains(root):
+    save(root / "Test/NA/0.png")
+    assert "Test" in opened(root).domains
+    save(root / "Test/north/NA/0.png")
+    with pytest.raises(UserError, match="would be read as a domain"):
+        opened(root)
+
+
 def test_a_domain_holds_out_the_same_images_whatever_the_target(root):
     first, second = (opened(root, target=name, val_fraction=0.5).by_domain("val")[1] for name in DOMAINS[::2])
     assert torch.equal(first, second)

@@ -72,12 +72,9 @@ def test_draws_are_uniform_over_domains_or_over_images(by_domain, share):
     assert drawn.float().mean() == pytest.approx(share, abs=0.07)
 
 
-def test_a_pool_can_be_restricted_or_be_another_split():
-    draws = Draw(2, 5, by_domain=False, domains=(1, 3)), Draw(1, 3, split="val")
-    for restricted, other in stream(numbered(5, 5, 5), *draws):
-        assert restricted["domains"].flatten().bincount().tolist() == [5, 0, 5]
-        assert len(rows_of(restricted).unique()) == 10
-        assert (other["domains"] == -1).all()
+def test_a_mixed_batch_repeats_no_image_while_there_are_enough():
+    for (tensors,) in stream(numbered(5, 5), Draw(2, 5, by_domain=False)):
+        assert len(rows_of(tensors).unique()) == 10
 
 
 def test_an_impossible_episode_is_refused_before_the_first_step():

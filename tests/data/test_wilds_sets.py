@@ -105,12 +105,12 @@ def test_poverty_scores_the_worse_of_urban_and_rural(root):
 
 
 @pytest.mark.parametrize(("name", "replicate"), [("iwildcam", "seed:2"), ("poverty", "fold:A")])
-def test_predictions_are_written_for_the_leaderboard(root, tmp_path, name, replicate):
+def test_predictions_are_written_for_the_leaderboard(root, name, replicate):
     dataset = opened(name, root)
-    dataset.write_predictions(tmp_path / "out", "val", dataset.labels[dataset.splits["val"]], seed=2)
-    [path] = (tmp_path / "out").iterdir()
-    assert path.name == f"{name}_split:val_{replicate}_epoch:best_pred.csv"
-    values = torch.tensor([ast.literal_eval(line) for line in path.read_text().splitlines()])
+    files = dataset.leaderboard_files("val", dataset.labels[dataset.splits["val"]], seed=2)
+    [(file, text)] = files.items()
+    assert file == f"{name}_split:val_{replicate}_epoch:best_pred.csv"
+    values = torch.tensor([ast.literal_eval(line) for line in text.splitlines()])
     torch.testing.assert_close(values, dataset.source.get_subset("val").y_array.flatten(), rtol=0, atol=0)
 
 

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from toy_stage import assert_identical
 
-from mabn_fast.engine import load_tensors, save_tensors, storage, write_atomically
+from mabn_fast.engine import load_tensors, replacing, save_tensors, storage, write_atomically
 from mabn_fast.errors import UserError
 
 
@@ -120,3 +120,12 @@ def test_links_and_pipes_are_written_through_and_folders_refused(tmp_path, file)
 
     with pytest.raises(UserError, match="Is a directory"):
         write_atomically(tmp_path, b"new")
+
+
+def test_two_writers_of_one_path_never_mix_their_contents(file):
+    with replacing(file) as slow:
+        slow.write(b"slow")
+        write_atomically(file, b"quick and longer")
+        assert file.read_bytes() == b"quick and longer"
+    assert file.read_bytes() == b"slow"
+    assert list(file.parent.iterdir()) == [file]

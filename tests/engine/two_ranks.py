@@ -62,7 +62,7 @@ def main(folder, world):
     found["signal"] = outcome(lambda: fit(world, folder / "signal", report=rank_1_gets(signal.SIGTERM)))
     found["resumed"] = fit(world, folder / "signal")
     torch.save(found, folder / f"found{world.rank}")
-    world.barrier()
+    world.gather(None)  # both have saved before one dies
     fit(world, folder / "killed", checkpoint_every=0, report=rank_1_gets(signal.SIGKILL))
 
 

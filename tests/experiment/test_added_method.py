@@ -9,6 +9,7 @@ import pytest
 import torch
 from tiny_runs import results_of, tiny, weights_of
 
+from mabn_fast import predict, report
 from mabn_fast.methods import METHODS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "methods.md").read_text("utf-8")
@@ -18,7 +19,7 @@ def test_the_page_lists_every_method():
     assert [name for name in METHODS if f"\n| `{name}` " not in PAGE] == []
 
 
-def test_the_example_trains_and_its_penalty_acts(images, tmp_path):
+def test_the_example_trains_and_its_penalty_acts(images, tmp_path, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     assert len(example.splitlines()) < 50
     for penalty in "0", "10":
@@ -28,3 +29,9 @@ def test_the_example_trains_and_its_penalty_acts(images, tmp_path):
             exec(example, {"__name__": "__main__"})
         assert results_of(tmp_path / penalty)["method"] == "rex"
     assert not torch.equal(*(weights_of(tmp_path / run)["network.classifier.weight"] for run in ("0", "10")))
+
+    # The stock commands don't know the method: a report needs none, and predicting names the cause.
+    assert report.main([str(tmp_path), "--out", str(tmp_path / "report"), "--no-plots"]) == 0
+    assert "| rex, penalty=10.0 |" in (tmp_path / "report" / "report.md").read_text("utf-8")
+    assert predict.main([str(tmp_path / "0"), str(images), "--out", str(tmp_path / "p.csv")]) == 2
+    assert "add it to METHODS" in capsys.readouterr().err

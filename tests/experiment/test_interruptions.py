@@ -99,8 +99,18 @@ def test_a_second_writer_is_refused_and_sigterm_saves_first(images, trained, ref
     for conflict in "--method erm", "--seed 1", "--joint-steps 4", "--target art", "--penalty 2.0":
         assert f"Can't resume with {conflict}" in refusal("--resume --out", tmp_path, conflict)
     assert contents(tmp_path) == before
+    (tmp_path / ".checkpoint-joint.safetensors.0a1b2c3d.partial").touch()  # as a kill amid a write leaves
     assert main(words(*flags)) == 0  # as a requeued job would: with its own flags again
+    assert not list(tmp_path.glob("*.partial"))
     assert_same_run(tmp_path, trained("--method invarnorm"))
+
+
+def test_a_stopped_run_has_named_the_folder_that_it_chose(images, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with mishaps.at("joint", lambda: signal.raise_signal(signal.SIGINT)):
+        assert main([*tiny(images), "--method", "erm"]) == 128 + signal.SIGINT
+    (run,) = (tmp_path / "runs").iterdir()
+    assert f"runs/{run.name}" in capsys.readouterr().out
 
 
 def test_ctrl_c_during_scoring_loses_no_training(images, trained, tmp_path, monkeypatch, capsys):

@@ -7,7 +7,7 @@ import pytest
 from tiny_runs import contents, tiny
 
 from mabn_fast import engine
-from mabn_fast.experiment import training
+from mabn_fast.experiment import display
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_a_folder_in_use(refused, trained, tmp_path):
 
 
 def test_tensorboard_that_is_not_installed(refused, monkeypatch):
-    monkeypatch.setattr(training, "find_spec", lambda name: None)
+    monkeypatch.setattr(display, "find_spec", lambda name: None)
     assert "pip install tensorboard" in refused("--tensorboard")
 
 

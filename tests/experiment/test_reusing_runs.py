@@ -17,6 +17,9 @@ from tiny_runs import (
     words,
 )
 
+import mabn_fast
+from mabn_fast.errors import UserError
+from mabn_fast.experiment.destination import check_destination
 from mabn_fast.train import main
 
 
@@ -97,6 +100,10 @@ def test_all_targets_runs_each_and_resumes_with_no_flags(images, trained, refusa
     assert main(words(*flags)) == 0
     assert [settings_of(tmp_path / domain)["target"] for domain in DOMAINS] == list(DOMAINS)
     assert_same_run(tmp_path / "sketch", trained("--method erm"))
+    with pytest.raises(UserError, match="a run for each target"):
+        mabn_fast.load(tmp_path)
+    with pytest.raises(UserError, match="own files"):
+        check_destination(tmp_path / "all-targets.json")
 
     shutil.rmtree(tmp_path / "art")
     assert "clip is already in use" in refusal(*flags)

@@ -1,11 +1,11 @@
 """The report's folder: report.md, report.csv and the plots."""
 
 import csv
+import re
 from pathlib import Path
 
-from mabn_fast.engine import write_atomically
+from mabn_fast.engine import replacing, write_atomically
 from mabn_fast.errors import UserError
-from mabn_fast.experiment.destination import replacing
 from mabn_fast.experiment.reports.groups import find_runs, studies
 from mabn_fast.experiment.reports.plots import plots
 from mabn_fast.experiment.reports.summary import summarise
@@ -30,13 +30,13 @@ def write_report(paths: list[str], out: Path, with_plots: bool) -> list[str]:
             number += 1
             blocks.append(f"### Plots: {escaped(group.label)}")
             for plot in plots(study, group, lines):
-                name = f"{number}-{group.settings.method}-{plot.kind}"
+                name = re.sub(r"[^\w-]", "_", f"{number}-{group.settings.method}-{plot.kind}")
                 for suffix, content in plot.files.items():
                     write_atomically(out / f"{name}.{suffix}", content)
                 blocks += [f"![{plot.kind}]({name}.png)", escaped(plot.caption)]
 
-    with replacing(out / "report.csv") as file:
+    with replacing(out / "report.csv", text=True) as file:
         csv.writer(file).writerows([CSV_HEADER, *rows])
-    with replacing(out / "report.md") as file:
+    with replacing(out / "report.md", text=True) as file:
         file.write("\n\n".join(blocks) + "\n")
     return notes

@@ -10,7 +10,7 @@ from typing import Any
 
 from mabn_fast.errors import UserError
 from mabn_fast.experiment.run_folder import RunFolder
-from mabn_fast.experiment.settings import OPERATIONAL, Settings, checked
+from mabn_fast.experiment.settings import OPERATIONAL, Settings, with_defaults
 from mabn_fast.experiment.stages import steps_from_epochs
 from mabn_fast.methods import METHODS
 
@@ -132,7 +132,8 @@ def _runs_under(root: Path) -> Iterator[RunFolder]:
 
 def _groups(runs: list[Run], notes: list[str]) -> list[Group]:
     alike: dict[tuple[Any, ...], list[Run]] = defaultdict(list)
-    for run in sorted(runs, key=lambda run: list(METHODS).index(checked(run.settings).method)):
+    place = {name: index for index, name in enumerate(METHODS)}  # a user's own methods come last
+    for run in sorted(runs, key=lambda run: place.get(run.settings.method, len(place))):
         alike[tuple(run.choices.values())].append(run)
     varying = [name for name in runs[0].choices if len({run.choices[name] for run in runs}) > 1]
     for own in alike.values():
@@ -142,7 +143,7 @@ def _groups(runs: list[Run], notes: list[str]) -> list[Group]:
 
 def _label(run: Run, varying: list[str]) -> str:
     method = run.settings.method
-    usual = asdict(checked(Settings(method=method)))
+    usual = asdict(with_defaults(Settings(method=method)))
     implied = {"method", *(name for name in _IMPLIED_BY_METHOD if run.choices[name] == usual[name])}
     shown = [name for name in varying if name not in implied and run.choices[name] is not None]
     return ", ".join([method, *(f"{name.replace('_', '-')}={run.choices[name]}" for name in shown)])

@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mabn_fast.data import normalise
 from mabn_fast.engine import save_tensors
 from mabn_fast.experiment.evaluation import Evaluator
 
@@ -27,7 +26,7 @@ def save_features(evaluator: Evaluator, split: str, path: Path) -> None:
             site = evaluator.adapted(method.adapt, support)[0] if method.adapts_on else None
             for chunk in pixels.split(settings.batch_size):
                 for name, own in ("before", None), ("after", site):
-                    method.predict(normalise(chunk.to(evaluator.world.device), dataset.preprocessing), own)
+                    method.predict(evaluator.prepared(chunk), own)
                     kept[name].append(latest[-1].cpu())
                     latest.clear()
 
