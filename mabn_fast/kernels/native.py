@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from mabn_fast.kernels import winograd
 from mabn_fast.kernels.compiled import Compiled
 
 
@@ -25,6 +26,8 @@ def load(name: str, variant: str) -> Compiled:
     if not path.exists():
         raise ImportError(f"{path} was not built; in a checkout, `pip install -e .` builds it")
     torch.ops.load_library(str(path))
+    if name == "cpu":
+        winograd.declare(variant)
     return Compiled(name, variant)
 
 

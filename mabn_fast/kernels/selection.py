@@ -1,6 +1,7 @@
 """Which back end serves which device."""
 
 import os
+import threading
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -18,6 +19,7 @@ BACKENDS: dict[str, tuple[tuple[str, ...], Callable[[], Backend]]] = {
     "cuda": (("cuda",), native.cuda),
     "triton": (("cuda",), triton.load),
 }
+_LOADING = threading.Lock()  # threads may make their first calls together, and an operator is declared once
 
 
 def backend_for(device: torch.device) -> Backend:
@@ -28,7 +30,7 @@ def backend_for(device: torch.device) -> Backend:
 def _choose(choice: str, device: torch.device) -> Backend:
     # Loaders look at the current card, and one machine's cards may differ. -1 leaves it as it is.
     card = device.index if device.type == "cuda" and torch.cuda.is_available() else None
-    with torch.cuda.device(-1 if card is None else card):
+    with _LOADING, torch.cuda.device(-1 if card is None else card):
         return _load(choice, device.type)
 
 

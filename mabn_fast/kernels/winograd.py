@@ -3,9 +3,6 @@
 The kernels are in csrc/cpu/winograd.cpp. They work channels-last, and so are their results.
 """
 
-from functools import cache
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -27,7 +24,7 @@ class Winograd:
     """A convolution and its two transposes, from the library for one instruction set."""
 
     def __init__(self, variant: str, tile: int) -> None:
-        self._operators, self._tile = _declare(variant), tile
+        self._operators, self._tile = getattr(torch.ops, f"mabn_fast_{variant}"), tile
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._operators.convolve.default(_pixels(x), weight, False, self._tile)
@@ -42,14 +39,12 @@ class Winograd:
         return (shares[0] if len(shares) == 1 else shares.sum(0)).permute(0, 3, 1, 2)
 
 
-@cache
-def _declare(variant: str) -> Any:
+def declare(variant: str) -> None:
     namespace = f"mabn_fast_{variant}"
     torch.library.define(
         f"{namespace}::convolve", "(Tensor x, Tensor weight, bool flipped, int tile) -> Tensor"
     )
     torch.library.define(f"{namespace}::correlate", "(Tensor x, Tensor dy, int tile) -> Tensor")
-    return getattr(torch.ops, namespace)
 
 
 def _pixels(images: Tensor) -> Tensor:

@@ -1,5 +1,9 @@
 """Which back end serves a device, and what happens when one can't."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
 import pytest
 import torch
 
@@ -44,6 +48,26 @@ def test_a_library_that_loads_but_has_no_driver_gives_way_to_triton(monkeypatch)
     monkeypatch.setenv("MABN_FAST_BACKEND", "cuda")
     with pytest.raises(UserError, match=r"MABN_FAST_BACKEND=cuda cannot run: .*(driver|device)"):
         backend_for(GPU)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine where Triton can't start")
+def test_a_triton_that_imports_but_cannot_start_gives_way_to_the_reference(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setitem(BACKENDS, "cuda", (("cuda",), unusable))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.warns(RuntimeWarning, match="Triton can't start"):
+        assert backend_for(GPU).name == "reference"
+
+
+def test_threads_that_start_together_load_once(monkeypatch):
+    @cache
+    def load():
+        time.sleep(0.05)  # as loading a library does, this lets the other threads run
+        return object()
+
+    monkeypatch.setitem(BACKENDS, "cpu", (("cpu",), load))
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(backend_for, [CPU] * 4))) == 1
 
 
 def test_triton_serves_the_cpu_only_when_interpreted_and_asked_for(monkeypatch):
