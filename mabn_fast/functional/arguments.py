@@ -70,3 +70,9 @@ def add_and_activate(y: Tensor, residual: MaybeTensor, activation: str | None) -
 def prefers_channels_last(x: Tensor) -> bool:
     """Whether lines should run along the channels: the layout that x has, or is nearest to."""
     return bool(math.prod(x.shape[2:]) == 1 or (x.stride(1) == 1 and x.shape[1] > 1))
+
+
+def has_channels_last_strides(x: Tensor) -> bool:
+    """Whether torch's own layers would give channels-last results for x."""
+    batch, channel, *space = x.stride()
+    return len(space) > 1 and batch >= space[0] >= space[-2] >= space[-1] >= channel > 0

@@ -33,6 +33,5 @@ class _Statistics(torch.autograd.Function):
         # With unit variance and no weight, the backward kernel gives p * (x - mean) + q.
         norm = Normaliser(mean, torch.ones_like(mean), torch.zeros_like(mean), 0.0)
         p, q = 2 * dvar / count, dmean / count
-        return backend_for(x.device).backward(ctx.problem, norm, x, x, None, (True, False, False), p, q)[
-            0
-        ], None
+        dx, *_ = backend_for(x.device).backward(ctx.problem, norm, x, x, None, (True, False, False), p, q)
+        return dx, None

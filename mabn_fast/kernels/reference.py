@@ -18,7 +18,7 @@ def counts(problem: Problem, x: Tensor) -> Tensor:
 
 
 def _sum(problem: Problem, values: Tensor) -> Tensor:
-    per_image = values.flatten(2).sum(2) if values.dim() > 2 else values
+    per_image = values.reshape(*values.shape[:2], math.prod(values.shape[2:])).sum(2)
     if problem.domain is None:
         return per_image.sum(0)
     return per_image.new_zeros(problem.num_domains, values.shape[1]).index_add(0, problem.domain, per_image)

@@ -8,12 +8,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mabn_fast.functional import domain, domain_batch_norm, frozen, frozen_batch_norm
-from mabn_fast.functional.arguments import DTYPES, add_and_activate, can_fuse
+from mabn_fast.functional.arguments import DTYPES, add_and_activate, can_fuse, has_channels_last_strides
 from mabn_fast.functional.plan import Plan, is_transformed
 from mabn_fast.kernels.interface import table_dtype
-
-# Stands in for a layer's own arithmetic: (x, residual, activation) -> y.
-Override = Callable[[Tensor, Tensor | None, str | None], Tensor]
 
 
 class Fusable(nn.Module):
@@ -30,7 +27,7 @@ class Fusable(nn.Module):
 class FusedBatchNorm(Fusable, _BatchNorm):
     """What the fused layers share. `forward(x)` is torch's; the other two arguments are extra."""
 
-    _override: Override | None = None
+    _override: Callable[..., Tensor] | None = None  # see `affine.overridden`
 
     def forward(self, input: Tensor, residual: Tensor | None = None, activation: str | None = None) -> Tensor:
         self._check_input_dim(input)
@@ -123,11 +120,7 @@ def _direct_plan(
 
 def _in_output_layout(x: Tensor) -> Tensor:
     """The kernels keep their input's layout. This gives torch's, on which a later `view` may rely."""
-    if x.is_contiguous():
-        return x
-    batch, channel, *space = x.stride()
-    is_channels_last = len(space) > 1 and batch >= space[0] >= space[-2] >= space[-1] >= channel > 0
-    return x if is_channels_last else x.contiguous()
+    return x if x.is_contiguous() or has_channels_last_strides(x) else x.contiguous()
 
 
 class FusedBatchNorm1d(FusedBatchNorm, nn.BatchNorm1d):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from mabn_fast.functional.plan import is_transformed
+from mabn_fast.functional.plan import is_eager
 from mabn_fast.functional.winograd import winograd_convolution
 
 _STOCK: dict[int, Any] = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
@@ -21,10 +21,7 @@ _LARGE_WEIGHT, _FEW_OUTPUTS = 1 << 19, 64  # where a plain matrix product wins, 
 
 @dataclass(slots=True)
 class _Geometry:
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
+    options: tuple[Any, ...]  # stride, padding, dilation, groups
     input_shape: torch.Size
     input_strides: tuple[int, ...]
 
@@ -47,14 +44,8 @@ def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) ->
 
 def _transposed(dy: Tensor, weight: Tensor, geometry: _Geometry) -> Tensor:
     stand_in = dy.new_empty_strided(geometry.input_shape, geometry.input_strides)  # its values aren't read
-    options = (
-        geometry.stride,
-        geometry.padding,
-        geometry.dilation,
-        False,
-        [0] * len(geometry.stride),
-        geometry.groups,
-    )
+    stride, padding, dilation, groups = geometry.options
+    options = stride, padding, dilation, False, [0] * len(stride), groups
     return torch.ops.aten.convolution_backward.default(
         dy, stand_in, weight, None, *options, [True, False, False]
     )[0]
@@ -65,13 +56,11 @@ class _Convolve(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
         ctx.geometry = geometry
         ctx.save_for_backward(weight)
-        return _convolved(
-            x, weight, bias, geometry.stride, geometry.padding, geometry.dilation, geometry.groups
-        )
+        return _convolved(x, weight, bias, *geometry.options)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        run = _Transpose.apply if torch.is_grad_enabled() else _transposed
+        run = _Transpose.apply if torch.is_grad_enabled() and is_eager() else _transposed
         return run(dy, ctx.saved_tensors[0], ctx.geometry), None, None, None
 
 
@@ -84,15 +73,16 @@ class _Transpose(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, u: Tensor) -> tuple[Tensor | None, ...]:
-        return _Convolve.apply(u, *ctx.saved_tensors, None, ctx.geometry), None, None
+        (weight,), geometry = ctx.saved_tensors, ctx.geometry
+        if is_eager():
+            return _Convolve.apply(u, weight, None, geometry), None, None
+        return _STOCK[weight.dim() - 2](u, weight, None, *geometry.options), None, None
 
 
 class FreezableConv(_ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if (
-            torch.compiler.is_compiling()
-            or is_transformed()
-            or torch.jit.is_tracing()
+            not is_eager()
             or isinstance(self.padding, str)
             or self.padding_mode != "zeros"
             or input.dim() != weight.dim()
@@ -100,10 +90,10 @@ class FreezableConv(_ConvNd):
             return super()._conv_forward(input, weight, bias)
 
         options = self.stride, self.padding, self.dilation, self.groups
-        if (weight.shape[2:], *options) == _WINOGRAD and (
-            y := winograd_convolution(input, weight)
-        ) is not None:
-            return y if bias is None else y.add_(bias[:, None, None])
+        if (weight.shape[2:], *options) == _WINOGRAD:
+            y = winograd_convolution(input, weight, bias)
+            if y is not None:
+                return y
         frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
         if not (frozen and input.requires_grad and torch.is_grad_enabled()):
             return _convolved(input, weight, bias, *options)
@@ -112,7 +102,7 @@ class FreezableConv(_ConvNd):
             # Cast here, so that the backward pass has the same weight.
             dtype = torch.get_autocast_dtype(device)
             input, weight, bias = input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        return _Convolve.apply(input, weight, bias, _Geometry(*options, input.shape, input.stride()))
+        return _Convolve.apply(input, weight, bias, _Geometry(options, input.shape, input.stride()))
 
 
 class FreezableConv1d(FreezableConv, nn.Conv1d):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.functional.plan import is_transformed
+from mabn_fast.functional.plan import is_eager
 
 
 class _MaxPool(torch.autograd.Function):
@@ -31,13 +31,7 @@ class _MaxPool(torch.autograd.Function):
 
 class LeanMaxPool2d(nn.MaxPool2d):
     def forward(self, input: Tensor) -> Tensor:
-        if (
-            torch.compiler.is_compiling()
-            or torch.jit.is_tracing()
-            or is_transformed()
-            or self.return_indices
-            or not (torch.is_grad_enabled() and input.requires_grad)
-        ):
+        if not is_eager() or self.return_indices or not (torch.is_grad_enabled() and input.requires_grad):
             return super().forward(input)
         options = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
         return _MaxPool.apply(input, options)

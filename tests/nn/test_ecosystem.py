@@ -146,6 +146,26 @@ def test_torch_func(transform, training):
     assert_close(*map(run, pair(network().train(training))))
 
 
+@both_modes
+@pytest.mark.parametrize("batching", ["is_grads_batched", "vmap"])
+def test_batched_gradients_can_be_differentiated(batching, training):
+    model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.Conv2d(32, 4, 1), network())
+    x = images(3, 32, 8, 7).requires_grad_()
+
+    def rows(y):
+        gradient = partial(torch.autograd.grad, y, x, create_graph=True)
+        basis = torch.eye(len(y), dtype=y.dtype)
+        return torch.vmap(gradient)(basis) if batching == "vmap" else gradient(basis, is_grads_batched=True)
+
+    def results(model):
+        y = model(x).sin().flatten(1).mean(1)
+        (jacobian,), (slope,) = rows(y), torch.autograd.grad(y.sum(), x, create_graph=True)
+        (curvature,) = rows(slope.square().sum((1, 2, 3)))
+        return jacobian, curvature, torch.autograd.grad(jacobian.square().sum(), x)
+
+    assert_close(*map(results, pair(freeze_weights(model).train(training))))
+
+
 def test_a_module_compiled_in_place_converts_to_one_of_its_own():
     model = nn.Sequential(nn.Dropout(1.0))
     model.compile(backend="eager")

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -120,6 +121,36 @@ def test_a_layer_to_the_third_order(layout, weight_layout, frozen):
     assert set(calls) == ({"convolve"} if frozen else {"convolve", "correlate"})
     assert ours[0][0].stride() == expected[0][0].stride()
     assert_close(ours, expected, rtol=1e-9, atol=1e-15)
+
+
+@pytest.mark.parametrize("images", [3, 30], ids=["one block", "two blocks"])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 2, 1), (2, 0, 3, 1)], ids=str)
+def test_results_have_torchs_layout_and_may_change_in_place(order, images):
+    x = torch.empty_permuted((images, 32, 8, 7), order, dtype=torch.float64).normal_()
+
+    def results(layer):
+        y = layer.float()(x.float())
+        (dweight,) = torch.autograd.grad(y.square().sum(), layer.weight, create_graph=True)
+        return y.stride(), dweight.mul_(2).stride()
+
+    ours, expected = map(results, layers(torch.contiguous_format))
+    assert ours == expected
+
+
+@pytest.mark.parametrize(
+    "bias", [torch.zeros(64), torch.zeros(1, dtype=torch.float64)], ids=["dtype", "shape"]
+)
+def test_a_wrong_bias_is_refused(bias):
+    for layer in layers():
+        layer.bias = nn.Parameter(bias)
+        with pytest.raises(RuntimeError, match="bias"):
+            layer(inputs())
+
+
+def test_fake_mode_on_real_tensors():
+    fused, x = layers()[0], inputs()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert fused(x).shape == (3, 64, 8, 7)
 
 
 def test_a_frozen_layer_saves_only_its_weight():
