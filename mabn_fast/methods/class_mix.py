@@ -1,7 +1,6 @@
 """How much of a support set's statistics is due to the classes that it shows, and not to its domain."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -61,13 +60,13 @@ def _image_moments(network: nn.Module, images: Tensor) -> Tensor:
     layers: list[Any] = affine_layers(network)
     each, seen = torch.arange(len(images), device=images.device), {}
 
-    def normalise(layer: Any, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-        seen[layer] = domain_statistics(x, each, len(each))
+    def normalise(i: int, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        layer, seen[i] = layers[i], domain_statistics(x, each, len(each))
         stored = layer.running_mean, layer.running_var, layer.weight, layer.bias
         return frozen_batch_norm(x, *stored, None, residual, activation, layer.eps)
 
-    with overridden(layers, [partial(normalise, layer) for layer in layers]):
+    with overridden(layers, normalise):
         network(images)
-    mean, var = stacked([seen[layer] for layer in layers]).unbind(1)
+    mean, var = stacked(seen).unbind(1)
     mean = mean - stored_statistics(network)[0]
     return torch.stack([mean, var + mean.square()], dim=1)

@@ -1,6 +1,5 @@
 """DSBN (Chang et al., 2019): a whole batch norm for each source domain. Unseen ones average them."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +42,7 @@ class Dsbn(Method):
         sources = torch.arange(self.task.sources, device=images.device).split(1)
         return torch.stack([self._branches(images, one_domain(images), one)[0] for one in sources]).mean(0)
 
-    def _branches(self, images: Tensor, group: Tensor, sources: Tensor) -> tuple[Tensor, list[Pair]]:
+    def _branches(self, images: Tensor, group: Tensor, sources: Tensor) -> tuple[Tensor, dict[int, Pair]]:
         """Group g goes through the branch `sources[g]`. Also returns each layer's statistics."""
         layers, seen = affine_layers(self.network), {}
         affines = split_tables(layers, self.tables.index_select(0, sources))
@@ -54,8 +53,8 @@ class Dsbn(Method):
             y, seen[i] = self._normalise(i, sources, x, frozen, affines[i], group, *tail, layers[i].eps)
             return y
 
-        with overridden(layers, [partial(normalise, i) for i in range(len(layers))]):
-            return self.network(images), [seen[i] for i in range(len(layers))]
+        with overridden(layers, normalise):
+            return self.network(images), seen
 
     def _normalise(
         self,

@@ -14,7 +14,6 @@ First, the support statistics are cleared of what the images' predicted classes 
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -54,6 +53,11 @@ class MabnPlus(Method):
         self.mix = ClassMix(task.classes, channels) if task.classes > 1 else None
         self._reset_weights()
 
+    @property
+    def _correction(self) -> ClassMix | None:
+        """The mix, if it is corrected for. It is measured anyway, for `caution` and for a later --reuse."""
+        return self.mix if self.options.back_off else None
+
     @torch.no_grad()
     def _reset_weights(self) -> None:
         self.threshold.fill_(math.log(INITIAL_THRESHOLD))
@@ -74,26 +78,26 @@ class MabnPlus(Method):
         used = torch.arange(support.size, device=counts.device) < counts[:, None]
         domain = torch.where(used.flatten(), support.group, support.groups)
         shares = None
-        if (
-            self.mix is not None and self.options.back_off
-        ):  # labels stand in for predictions, saving two passes
+        if mix := self._correction:  # labels stand in for predictions, saving two passes
             classes = torch.arange(self.task.classes, device=counts.device)
             members = (support.labels.view_as(used)[:, :, None] == classes) & used[:, :, None]
-            shares = torch.cat([members.sum(1) / counts[:, None], self.mix.prior[None]])
+            shares = torch.cat([members.sum(1) / counts[:, None], mix.prior[None]])
         _, tables = self._blend(support.plain(), domain, nn.functional.pad(counts, (0, 1), value=1), shares)
         outputs = affine_call(self.network, tables, query.group, query.plain())
         return group_means(self.task.losses(outputs, query.labels), query).sum()
 
     def adapt(self, support: Batch) -> Site:
-        shares = self._shares(support) if self.mix is not None and self.options.back_off else None
+        shares = self._shares(support) if self._correction else None
         return {"table": self._blend_groups(support, shares)[1]}
 
     def caution(self, support: Batch) -> str | None:
-        effect = "may gain little" if self.mix is not None and self.options.back_off else "can do harm"
+        effect = "may gain little" if self._correction else "can do harm"
         if support.size < FEW_IMAGES:
             return f"Adapting from under {FEW_IMAGES} images {effect}."
-        if self.mix is not None and self.mix.skew(self._shares(support)).item() > ONE_CLASS_SKEW:
-            return f"These images seem to show mostly one class, so adapting {effect}. Use a varied set."
+        if self.mix is not None and self.mix.skew(shares := self._shares(support)).item() > ONE_CLASS_SKEW:
+            # Against unbalanced sources, it may be a varied set that is unusual.
+            shown = "mostly one class" if shares.max() > 2 / 3 else "an unusual mix of classes"
+            return f"These images seem to show {shown}, so adapting {effect}. Use a typical set."
         return None
 
     @torch.no_grad()
@@ -141,10 +145,9 @@ class MabnPlus(Method):
                 x, mean, var, layer.weight, layer.bias, domain, residual, activation, layer.eps
             )
 
-        with torch.no_grad(), overridden(layers, [partial(normalise, i) for i in range(len(layers))]):
+        with torch.no_grad(), overridden(layers, normalise):
             outputs = self.network(images)
-        statistics = stacked([blended[i] for i in range(len(layers))])
-        return outputs, fold(self.network, affine_table(self.network), statistics)
+        return outputs, fold(self.network, affine_table(self.network), stacked(blended))
 
     def joint_updates(self) -> list[Update]:
         return [self.joint_update(self.joint_loss, self.network.parameters())]

@@ -1,17 +1,16 @@
 """One batch norm for all domains, optionally mixed with instance statistics: erm, and InvarNorm's base."""
 
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
+from mabn_fast.functional import frozen_batch_norm
 from mabn_fast.functional.statistics import domain_statistics
 from mabn_fast.methods.base import Method, Site, Task, one_domain
 from mabn_fast.methods.instance import mixed_norm
 from mabn_fast.methods.options import Options
-from mabn_fast.methods.statistics import stacked, stored_statistics, track_average
+from mabn_fast.methods.statistics import stacked, stored_statistics, track_average, with_batch_statistics
 from mabn_fast.models.auxiliary import Batch
 from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import affine_layers, affine_table, overridden, split_tables
@@ -51,15 +50,14 @@ class SharedNorm(Method):
         self, images: Tensor, group: Tensor, tables: Tensor, statistics: Literal["own", "averaged", "stored"]
     ) -> tuple[Tensor, Tensor]:
         """All groups in one pass. Returns the outputs, and the statistics used as [D, 2, channels]."""
+        if statistics == "own" and self.scores is None:
+            return with_batch_statistics(self.network, tables, group, images)
         layers, groups, seen = affine_layers(self.network), len(tables), {}
         affines = split_tables(layers, tables)
         stored = split_tables(layers, stored_statistics(self.network)[None])
 
         def normalise(i: int, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
             tail: tuple[Any, ...] = residual, activation, layers[i].eps
-            if statistics == "own" and self.scores is None:
-                y, *seen[i] = domain_batch_norm(x, *affines[i], group, groups, *tail)
-                return y
             mean, var = stored[i] if statistics == "stored" else domain_statistics(x, group, groups)
             if statistics == "averaged":
                 mean, var = mean.mean(0).expand(groups, -1), var.mean(0).expand(groups, -1)
@@ -68,5 +66,5 @@ class SharedNorm(Method):
                 return frozen_batch_norm(x, mean, var, *affines[i], group, *tail)
             return mixed_norm(x, (mean, var), affines[i], self.scores[i].expand(groups, -1, -1), group, *tail)
 
-        with overridden(layers, [partial(normalise, i) for i in range(len(layers))]):
-            return self.network(images), stacked([seen[i] for i in range(len(layers))])
+        with overridden(layers, normalise):
+            return self.network(images), stacked(seen)

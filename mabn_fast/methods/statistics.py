@@ -1,6 +1,5 @@
 """Adapting batch norm's statistics without touching them: the change is folded into gamma and beta."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -31,16 +30,14 @@ def fold(model: nn.Module, tables: Tensor, statistics: Tensor) -> Tensor:
 def with_batch_statistics(model: nn.Module, tables: Tensor, domain: Tensor, *args: Any) -> tuple[Any, Tensor]:
     """`affine_call` with each domain's own statistics. Returns those too, as [D, 2, channels]."""
     layers, seen = affine_layers(model), {}
+    affines, groups = split_tables(layers, tables), len(tables)
 
-    def normalise(
-        layer: Any, affine: Pair, x: Tensor, residual: Tensor | None, activation: str | None
-    ) -> Tensor:
-        y, *seen[layer] = domain_batch_norm(x, *affine, domain, len(tables), residual, activation, layer.eps)
+    def normalise(i: int, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        y, *seen[i] = domain_batch_norm(x, *affines[i], domain, groups, residual, activation, layers[i].eps)
         return y
 
-    overrides = [partial(normalise, *pair) for pair in zip(layers, split_tables(layers, tables), strict=True)]
-    with overridden(layers, overrides):
-        return model(*args), stacked([seen[layer] for layer in layers])
+    with overridden(layers, normalise):
+        return model(*args), stacked(seen)
 
 
 @torch.no_grad()
@@ -54,7 +51,7 @@ def track_average(model: nn.Module, statistics: Tensor) -> None:
         layer.running_var.lerp_(var[0], layer.momentum)
 
 
-def stacked(pairs: list[Any]) -> Tensor:
-    """Each layer's two [D, C] tensors as one [D, 2, channels]: the inverse of `split_tables`."""
-    means, variances = zip(*pairs, strict=True)
+def stacked(pairs: dict[int, Any]) -> Tensor:
+    """Each layer's two [D, C] tensors, by its index, as one [D, 2, channels]. Undoes `split_tables`."""
+    means, variances = zip(*(pairs[i] for i in range(len(pairs))), strict=True)
     return torch.stack([torch.cat(means, dim=1), torch.cat(variances, dim=1)], dim=1)

@@ -1,6 +1,6 @@
 """All of a model's gamma and beta as one table, and calls that give each image its own table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
-from mabn_fast.nn.batch_norm import FusedBatchNorm, Override
+from mabn_fast.nn.batch_norm import FusedBatchNorm
 
 
 def affine_table(model: nn.Module) -> Tensor:
@@ -34,8 +34,7 @@ def affine_call(model: nn.Module, tables: Tensor, domain: Tensor, *args: Any, **
     affines = dict(zip(layers, split_tables(layers, tables), strict=True))
     layers = [module for module in model.modules() if isinstance(module, FusedBatchNorm)]
     call = _Call(domain.to(tables.device), tables.shape[0])
-    overrides = [partial(call.normalise, layer, affines.get(layer)) for layer in layers]
-    with overridden(layers, overrides):
+    with overridden(layers, lambda i, *inputs: call.normalise(layers[i], affines.get(layers[i]), *inputs)):
         return model(*args, **kwargs)
 
 
@@ -58,12 +57,15 @@ def split_tables(layers: Sequence[FusedBatchNorm], tables: Tensor) -> list[tuple
 
 
 @contextmanager
-def overridden(layers: Sequence[FusedBatchNorm], overrides: Sequence[Override]) -> Iterator[None]:
-    """Like `torch.func.functional_call`, this changes the layers while it lasts: one thread at a time."""
+def overridden(layers: Sequence[FusedBatchNorm], normalise: Callable[..., Tensor]) -> Iterator[None]:
+    """Layer i gives `normalise(i, x, residual, activation)` in place of its own arithmetic.
+
+    Like `torch.func.functional_call`, this changes the layers while it lasts: one thread at a time.
+    """
     before = [layer._override for layer in layers]
     try:
-        for layer, override in zip(layers, overrides, strict=True):
-            layer._override = override
+        for i, layer in enumerate(layers):
+            layer._override = partial(normalise, i)
         yield
     finally:
         for layer, previous in zip(layers, before, strict=True):

@@ -180,6 +180,10 @@ def test_one_class_is_not_taken_for_a_shift():
     assert careful.caution(photographs(varied)) is None
     assert "under 8 images" in careful.caution(photographs(varied[:3]))
 
+    careful.start_meta_stage(iter([photographs((torch.arange(150) - 145).clamp(0, 2))]))  # 97% of one class
+    assert careful.caution(photographs(alike)) is None
+    assert "unusual mix" in careful.caution(photographs(varied))
+
 
 def test_a_class_that_the_sources_never_showed_has_no_effect():
     method = method_for(stock_model())
