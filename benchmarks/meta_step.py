@@ -59,8 +59,13 @@ def our_step(device, layout, quick):
         (inner,) = torch.autograd.grad(
             self_supervised(run(tables, support), targets), tables, create_graph=True
         )
-        loss = F.cross_entropy(run(tables - INNER_LR * inner, query), labels)
-        return torch.autograd.grad(loss, tables)[0].flatten()
+        adapted = tables - INNER_LR * inner
+        # Half of the query at a time, as methods/mabn.py does.
+        outer = sum(
+            torch.autograd.grad(F.cross_entropy(run(adapted, x), y) / 2, adapted)[0]
+            for x, y in zip(query.chunk(2), labels.chunk(2), strict=True)
+        )
+        return torch.autograd.grad(adapted, tables, outer)[0].flatten()
 
     return step
 

@@ -11,14 +11,15 @@ from torch import Tensor
 from mabn_fast.data import augment
 from mabn_fast.data.preprocessing import Preprocessing, normalise, to_float
 
-# Each use has its own columns of an image's noise, so no two are correlated.
+# Each use has its own columns of an image's noise, so no two are correlated. Moving or adding a column
+# changes every seed's results, so a new use should take free ones.
 _NOISE = {
     "style": augment.STYLE_NOISE,
     "crop": augment.CROP_NOISE,
-    "crop 0": augment.CROP_NOISE,
-    "crop 1": augment.CROP_NOISE,
-    "jitter 0": augment.JITTER_NOISE,
-    "jitter 1": augment.JITTER_NOISE,
+    "strong crop": augment.CROP_NOISE,
+    "free for a crop": augment.CROP_NOISE,
+    "jitter": augment.JITTER_NOISE,
+    "free for a jitter": augment.JITTER_NOISE,
     "spare": 256,
 }
 
@@ -60,11 +61,11 @@ class Batch:
         pixels = augment.crop(self._pixels(), self._noise("crop"), 0.8, self.preprocessing)
         return normalise(pixels, self.preprocessing)
 
-    def view(self, index: int) -> Tensor:
-        """BYOL's view 0 or 1. Crops keep half the area or more, so that small images stay legible."""
-        pixels = augment.crop(self._pixels(), self._noise(f"crop {index}"), 0.5, self.preprocessing)
+    def distorted(self) -> Tensor:
+        """BYOL's strong view. Crops keep half the area or more, so that small images stay legible."""
+        pixels = augment.crop(self._pixels(), self._noise("strong crop"), 0.5, self.preprocessing)
         if self.preprocessing.photometric:
-            pixels = augment.jitter(pixels, self._noise(f"jitter {index}"))
+            pixels = augment.jitter(pixels, self._noise("jitter"))
         return normalise(pixels, self.preprocessing)
 
     def split(self, count: int) -> tuple["Batch", "Batch"]:

@@ -14,8 +14,9 @@ from mabn_fast.experiment.settings import OPERATIONAL, Settings, checked
 
 Values = dict[str, Any]
 
-# A run that reuses a joint stage works these out again, as they depend on its own method.
-_NOT_INHERITED = {"meta_steps", "adabn", "tent", "reuse", "reuse_joint"}
+# A run that reuses another works these out again, as they depend on its own method.
+_NOT_INHERITED = {"adabn", "tent", "reuse", "reuse_joint"}
+_META_BUDGET = {"meta_steps", "meta_epochs"}
 
 
 def parse_settings(argv: list[str] | None) -> Settings:
@@ -56,7 +57,7 @@ def _reused(asked: Settings) -> Values:
     if not (path := asked.reuse or asked.reuse_joint):
         return {}
     source = RunFolder(path).settings()
-    values = _without(source, OPERATIONAL | _NOT_INHERITED - ({"meta_steps"} if asked.reuse else set()))
+    values = _without(source, OPERATIONAL | _NOT_INHERITED | (set() if asked.reuse else _META_BUDGET))
     values["joint_method"] = source.joint_method or source.method
     return preset(source.dataset, source.data is not None, source.method) | values
 

@@ -35,8 +35,19 @@ class Mabn(Method):
         support, query = episodes.split(self.options.support)
         start = self.scope.start(episodes.groups)
         adapted, finish = self._inner_loop(start, support, second_order=not self.options.first_order)
-        main, self_supervised = self.scope.on_query(finish(adapted), query)
-        return group_means(main + self.options.auxiliary_weight * self_supervised, query).sum()  # Eq. 4
+        adapted = finish(adapted)
+        halves = query.split(query.size // 2) if query.size > 1 else [query]
+        return torch.stack([self._query_loss(adapted, half) for half in halves]).sum() / query.size  # Eq. 4
+
+    def _query_loss(self, values: list[Tensor], query: Batch) -> Tensor:
+        """It is differentiated here and now, so that its activations are freed before the next are made."""
+        leaves = [value.detach().requires_grad_() for value in values]
+        main, self_supervised = self.scope.on_query(leaves, query)
+        loss = (main + self.options.auxiliary_weight * self_supervised).sum()
+        gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+        return loss.detach() + sum(
+            ((v - v.detach()) * g).sum() for v, g in zip(values, gradients, strict=True)
+        )
 
     def adapt(self, support: Batch) -> Site:
         values, finish = self._adapted(support)

@@ -25,7 +25,7 @@ class Byol(Auxiliary):
         return self.head.get_submodule("0")
 
     def forward(self, backbone: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        views = torch.cat([batch.augmented(), batch.view(0)])  # the mild view also serves the main task
+        views = torch.cat([batch.augmented(), batch.distorted()])  # the mild view also serves the main task
         features = backbone(views)
         projections = self.projector(features)
         with torch.no_grad():

@@ -17,8 +17,7 @@ PIXELS = IMAGES[0] / 255
 FORMS = {
     "plain": Batch.plain,
     "augmented": Batch.augmented,
-    "view 0": lambda batch: batch.view(0),
-    "view 1": lambda batch: batch.view(1),
+    "distorted": lambda batch: batch.distorted(),
     "restyled": lambda batch: batch.restyled().plain(),
 }
 

@@ -19,6 +19,7 @@ from tiny_runs import (
 
 import mabn_fast
 from mabn_fast.errors import UserError
+from mabn_fast.experiment.arguments import parse_settings
 from mabn_fast.experiment.destination import check_destination
 from mabn_fast.train import main
 
@@ -29,6 +30,13 @@ def test_a_reused_joint_stage_gives_the_run_that_training_it_again_would(trained
     train(tmp_path, "--reuse-joint", source, "--meta-steps 3")
     assert_same_run(tmp_path, source)
     assert settings_of(tmp_path)["joint_method"] is None
+
+
+@pytest.mark.parametrize("method", ["mabn", "mabn-plus"])
+def test_a_reused_joint_stage_is_followed_by_the_default_meta_stage(trained, method):
+    reusing = parse_settings(["--reuse-joint", str(trained("--method mabn")), "--method", method])
+    fresh = parse_settings(["--method", method])
+    assert (reusing.meta_steps, reusing.meta_epochs) == (fresh.meta_steps, fresh.meta_epochs)
 
 
 def test_invarnorm_feeds_mabns_meta_stage(trained, tmp_path):

@@ -38,8 +38,8 @@ class Given:
     def augmented(self):
         return self._flat("augmented")
 
-    def view(self, index):
-        return self._flat("view")
+    def distorted(self):
+        return self._flat("distorted")
 
     def uniform(self, count):
         return self._flat("uniform")[:, :count]
@@ -59,7 +59,7 @@ def draw(domains=(3, 0, 2), size=4, pixels=8, classes=CLASSES):
     shape, shift = (len(domains), size), torch.tensor(domains).view(-1, 1, 1, 1, 1)
     tensors = {
         name: (1 + shift / 4) * torch.randn(*shape, 3, pixels, pixels, dtype=torch.float64) + shift / 3
-        for name in ("plain", "augmented", "view")
+        for name in ("plain", "augmented", "distorted")
     }
     labels = torch.randint(classes, shape) if classes else torch.randn(shape, dtype=torch.float64)
     rest = {"labels": labels, "domains": shift.view(-1, 1).expand(shape), "uniform": torch.rand(*shape, 16)}

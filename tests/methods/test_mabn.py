@@ -44,7 +44,7 @@ class Paper(nn.Module):
         return getattr(self, self.options.auxiliary)(batch)
 
     def byol(self, batch):
-        views = torch.cat([batch.augmented(), batch.view(0)])
+        views = torch.cat([batch.augmented(), batch.distorted()])
         features = self.network.backbone(views)
         projections = self.head[0](features)
         own = self.options.byol_target == "own" and not self.training
