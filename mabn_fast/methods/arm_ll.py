@@ -1,13 +1,18 @@
 """ARM-LL (Zhang et al., 2021): one SGD step on all weights, on a learned loss that needs no labels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mabn_fast.methods.base import Method, Site, Task, Update
+from mabn_fast.functional import domain_batch_norm
+from mabn_fast.methods.base import Method, Site, Task, Update, one_domain
 from mabn_fast.methods.options import Options
 from mabn_fast.models.auxiliary import Batch
 from mabn_fast.models.network import Network
+from mabn_fast.nn.affine import overridden
+from mabn_fast.nn.batch_norm import FusedBatchNorm
 
 WIDTH, INNER_LR = 32, 0.1
 
@@ -37,6 +42,18 @@ class ArmLl(Method):
             self._step(weights, images, create_graph=False) for images in support.plain().split(support.size)
         ]
         return {name: torch.stack([site[name].detach() for site in sites]) for name in weights}
+
+    def predict(self, images: Tensor, site: Site | None = None) -> Tensor:
+        """A site uses the chunk's own statistics, as in training: stored ones don't fit stepped weights."""
+        if site is None or self.training:
+            return super().predict(images, site)
+        layers: list[Any] = [m for m in self.network.modules() if isinstance(m, FusedBatchNorm)]
+
+        def normalise(i: int, x: Tensor, *tail: Any) -> Tensor:
+            return domain_batch_norm(x, *layers[i]._affine(x), one_domain(x), 1, *tail, layers[i].eps)[0]
+
+        with overridden(layers, normalise):
+            return super().predict(images, site)
 
     @torch.enable_grad()
     def _step(self, weights: Site, images: Tensor, create_graph: bool) -> Site:

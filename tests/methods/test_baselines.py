@@ -166,8 +166,8 @@ def test_arm_ll():
 
     both = nn.Sequential(stock, critic).train()
     train_side_by_side(method, both.parameters(), loss)
-    assert_close(nn.Sequential(method.network, method.critic).state_dict(), both.eval().state_dict())
-    batch, before = draw(), snapshot(method)
+    assert_close(nn.Sequential(method.network, method.critic).state_dict(), both.state_dict())
+    batch, before = draw(), snapshot(method)  # `stock` stays in training mode, on each chunk's statistics
     with torch.no_grad():
         sites = method.adapt(batch)
     for group, own in enumerate(batch.each_group()):
