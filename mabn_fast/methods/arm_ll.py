@@ -38,22 +38,30 @@ class ArmLl(Method):
 
     def adapt(self, support: Batch) -> Site:
         weights = {name: p.detach().requires_grad_() for name, p in self.network.named_parameters()}
-        sites = [
-            self._step(weights, images, create_graph=False) for images in support.plain().split(support.size)
-        ]
+        sites = [self._site(weights, images) for images in support.plain().split(support.size)]
         return {name: torch.stack([site[name].detach() for site in sites]) for name in weights}
 
-    def predict(self, images: Tensor, site: Site | None = None) -> Tensor:
-        """A site uses the chunk's own statistics, as in training: stored ones don't fit stepped weights."""
-        if site is None or self.training:
-            return super().predict(images, site)
-        layers: list[Any] = [m for m in self.network.modules() if isinstance(m, FusedBatchNorm)]
+    def _site(self, weights: Site, images: Tensor) -> Site:
+        """Stored statistics don't fit stepped weights, so the chunk's are used and then folded in."""
+        norms: list[Any] = [
+            pair for pair in self.network.named_modules() if isinstance(pair[1], FusedBatchNorm)
+        ]
+        folded = {}
 
-        def normalise(i: int, x: Tensor, *tail: Any) -> Tensor:
-            return domain_batch_norm(x, *layers[i]._affine(x), one_domain(x), 1, *tail, layers[i].eps)[0]
+        def normalise(i: int, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+            name, norm = norms[i]
+            y, mean, var = domain_batch_norm(
+                x, norm.weight, norm.bias, one_domain(x), 1, residual, activation, norm.eps
+            )
+            scale = norm.weight * (var[0] + norm.eps).rsqrt()
+            folded[f"{name}.weight"] = scale * (norm.running_var + norm.eps).sqrt()
+            folded[f"{name}.bias"] = norm.bias + scale * (norm.running_mean - mean[0])
+            return y
 
-        with overridden(layers, normalise):
-            return super().predict(images, site)
+        with overridden([norm for _, norm in norms], normalise):
+            stepped = self._step(weights, images, create_graph=False)
+            self.predict(images, stepped)
+        return stepped | folded
 
     @torch.enable_grad()
     def _step(self, weights: Site, images: Tensor, create_graph: bool) -> Site:
