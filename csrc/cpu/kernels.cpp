@@ -7,7 +7,7 @@
 #include "../common/formulas.h"
 #include "sweep.h"
 
-#define BODY(site) (const auto site) __attribute__((always_inline))
+#define BODY(site) (const auto site) MABN_ALWAYS
 
 namespace mabn::cpu {
 namespace {
@@ -78,7 +78,7 @@ void compute(const Backward& job) {
     if (job.dx)
       at.write(job.dx, shifted ? pulled_back(g, at.coefficient(scale), sloped, at.coefficient(slope), at.coefficient(q))
                                : g * at.coefficient(scale));
-    if (job.dresidual) at.write(job.dresidual, g);
+    if (job.dresidual) at.write_exact(job.dresidual, g);
     return Terms<std::decay_t<decltype(g)>>{g * centred, g};
   });
   for_each_total(job.problem, totals, [&](int64_t i, double weighted, double plain) {
@@ -122,7 +122,7 @@ void compute(const Statistics& job) {
       for (int64_t c = 0; c < channels; ++c) pivots[domain * channels + c] = load<1>(first + c * channel_stride)[0];
     counts[domain] += problem.positions;
   }
-  const auto totals = sweep<T, double>(problem, true, false, [x = job.x, pivot = pivots.data()] BODY(at) {
+  const auto totals = sweep<T, double, 4>(problem, true, false, [x = job.x, pivot = pivots.data()] BODY(at) {
     const auto offset = at.read(x) - at.coefficient(pivot);
     return Terms<std::decay_t<decltype(offset)>>{offset, offset * offset};
   });

@@ -1,11 +1,7 @@
 // Panels, which are matrices two vectors wide: filling one, and multiplying by one.
 #pragma once
 
-#include <utility>
-
 #include "simd.h"
-
-#define MABN_ALWAYS __attribute__((always_inline))
 
 namespace mabn::cpu {
 
@@ -17,14 +13,6 @@ template <class A>
 using Lanes = Vector<A, kLanes<A>>;
 
 constexpr int kRegisterRows = kVectorBytes == 64 ? 12 : 6;  // of a product, which then fills the registers
-
-// body(0) to body(N - 1), each with a constant.
-template <int N, class Body>
-MABN_INLINE void unrolled(const Body& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) MABN_ALWAYS {
-    (body(std::integral_constant<int, I>{}), ...);
-  }(std::make_integer_sequence<int, N>{});
-}
 
 // Swaps the off-diagonal squares of side Step within each square of twice that side, for every Step.
 template <class A, int Step = kLanes<A> / 2>

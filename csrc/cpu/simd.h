@@ -7,12 +7,15 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
 #include "../common/problem.h"
+
+#define MABN_ALWAYS __attribute__((always_inline))  // for lambdas
 
 namespace mabn::cpu {
 
@@ -36,6 +39,17 @@ template <class A, int N>
 struct VectorOf { typedef A type __attribute__((vector_size(sizeof(A) * N))); };
 template <class A, int N>
 using Vector = typename VectorOf<A, N>::type;
+
+template <int N>
+constexpr std::integral_constant<int, N> kConstant;
+
+// body(0) to body(N - 1), each with a constant.
+template <int N, class Body>
+MABN_INLINE void unrolled(const Body& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) MABN_ALWAYS {
+    (body(kConstant<I>), ...);
+  }(std::make_integer_sequence<int, N>{});
+}
 
 template <class V>
 MABN_INLINE V load_raw(const void* from) {

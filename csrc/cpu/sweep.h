@@ -18,6 +18,7 @@ constexpr int64_t kTiles = 64;             // enough to balance the threads, wit
 constexpr int64_t kLongestSum = 512;       // terms that one fp32 lane adds before its sum is set aside
 constexpr int64_t kGrain = 1 << 15;        // elements below which a second thread doesn't pay
 constexpr int64_t kStreamBytes = 8 << 20;  // outputs this large would leave the cache before their next use
+constexpr int64_t kAheadBytes = 4096;
 
 struct Tile {
   int64_t begin, end, domain;  // a range of lines
@@ -51,11 +52,21 @@ struct Site {
   bool stream;
 
   MABN_INLINE V read(const void* from) const {
-    return from ? widen<A, N>(load<N>(static_cast<const T*>(from) + line_start + column)) : V{};
+    if (!from) return V{};
+    const T* at = static_cast<const T*>(from) + line_start + column;
+    // Widening takes so many instructions a byte that the CPU can't look far enough ahead by itself.
+    if constexpr (sizeof(A) > sizeof(T)) __builtin_prefetch(at + kAheadBytes / sizeof(T));
+    return widen<A, N>(load<N>(at));
   }
 
   MABN_INLINE void write(void* to, V value) const {
     store_raw(static_cast<T*>(to) + line_start + column, narrow<N, T>(value), stream);
+  }
+
+  // For values that were read as T, and so need no rounding.
+  MABN_INLINE void write_exact(void* to, V value) const {
+    if constexpr (!std::is_same_v<T, BFloat16>) write(to, value);
+    else store_raw(static_cast<T*>(to) + line_start + column, low_halves<N>((Vector<uint32_t, N>)value >> 16), stream);
   }
 
   // From a dense [domains, channels] array.
@@ -85,48 +96,63 @@ struct Site {
 template <class V>
 struct Terms {
   V first, second;
+
+  MABN_INLINE void operator+=(Terms other) { first += other.first, second += other.second; }
 };
 
 // `sums` is the tile's [2, channels], or null. `body` comes by value, so that the compiler knows
-// that no store changes what it captured.
-template <class T, class A, bool ChannelsLast, class Body>
+// that no store changes what it captured. The terms of Depth sites of a channel join its sums together.
+template <class T, class A, bool ChannelsLast, int Depth, class Body>
 void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, const Body body) {
   constexpr int kLanes = kVectorBytes / sizeof(A);
   const int64_t length = problem.line_length(), channels = problem.channels;
   int64_t channel = ChannelsLast ? 0 : tile.begin % channels;
 
-  for (int64_t line = tile.begin; line < tile.end; ++line) {
-    const auto span = [&](auto lanes, int64_t begin, int64_t end) __attribute__((always_inline)) {
-      constexpr int N = lanes;
-      using V = Vector<A, N>;
-      Terms<V> total{};
-      for (int64_t column = begin; column < end; column += N) {
-        const Terms<V> terms = body(Site<T, A, N, ChannelsLast>{
-            line * length, line * problem.mask_bytes_per_line(), column, tile.domain * channels + channel, stream});
-        if constexpr (!ChannelsLast) {
-          total = {total.first + terms.first, total.second + terms.second};
-        } else if (sums) {
-          store_raw(sums + column, load_raw<V>(sums + column) + terms.first, false);
-          store_raw(sums + channels + column, load_raw<V>(sums + channels + column) + terms.second, false);
-        }
-      }
-      if (!ChannelsLast && sums && begin < end) {
-        sums[channel] += add_lanes<N>(total.first);
-        sums[channels + channel] += add_lanes<N>(total.second);
-      }
+  const auto span = [&](auto lanes, auto depth, int64_t line, int64_t begin, int64_t end) MABN_ALWAYS {
+    constexpr int N = lanes;
+    using V = Vector<A, N>;
+    const auto terms_at = [&](int64_t line, int64_t column) MABN_ALWAYS {
+      return body(Site<T, A, N, ChannelsLast>{line * length, line * problem.mask_bytes_per_line(), column,
+                                              tile.domain * channels + channel, stream});
     };
+    Terms<V> total{};
+    for (int64_t column = begin; column < end; column += ChannelsLast ? N : depth * N) {
+      Terms<V> terms = terms_at(line, column);
+      for (int i = 1; i < depth; ++i) terms += ChannelsLast ? terms_at(line + i, column) : terms_at(line, column + i * N);
+      if constexpr (!ChannelsLast) {
+        total += terms;
+      } else if (sums) {
+        store_raw(sums + column, load_raw<V>(sums + column) + terms.first, false);
+        store_raw(sums + channels + column, load_raw<V>(sums + channels + column) + terms.second, false);
+      }
+    }
+    if (!ChannelsLast && sums && begin < end) {
+      sums[channel] += add_lanes<N>(total.first);
+      sums[channels + channel] += add_lanes<N>(total.second);
+    }
+  };
+  // One line, or with channels last, `depth` of them.
+  const auto lines = [&](auto depth, int64_t line) MABN_ALWAYS {
     const int64_t whole = length - length % kLanes, piece = kLongestSum * kLanes;
-    for (int64_t begin = 0; begin < whole; begin += piece)
-      span(std::integral_constant<int, kLanes>{}, begin, std::min(begin + piece, whole));
-    span(std::integral_constant<int, 1>{}, whole, length);
+    const int64_t deep = ChannelsLast ? whole : length - length % (depth * kLanes);
+    for (int64_t begin = 0; begin < deep; begin += piece)
+      span(kConstant<kLanes>, depth, line, begin, std::min(begin + piece, deep));
+    if constexpr (!ChannelsLast && depth > 1) span(kConstant<kLanes>, kConstant<1>, line, deep, whole);
+    span(kConstant<1>, kConstant<(ChannelsLast ? depth() : 1)>, line, whole, length);
     if (!ChannelsLast && ++channel == channels) channel = 0;
-  }
+  };
+
+  constexpr int kStep = ChannelsLast ? Depth : 1;
+  int64_t line = tile.begin;
+  for (; line + kStep <= tile.end; line += kStep) lines(kConstant<Depth>, line);
+  if constexpr (kStep > 1)
+    for (; line < tile.end; ++line) lines(kConstant<1>, line);
   finish_streaming();
 }
 
 // Runs `body` on every Site. Returns the sums of its Terms as [domains, 2, channels], if wanted.
 // Outputs must start on a cache line, as torch's fresh tensors do, or `aligned` be false.
-template <class T, class A, class Body>
+template <class T, class A, int Depth = 1, class Body>
 std::vector<double> sweep(const Problem& problem, bool want_sums, bool aligned, const Body& body) {
   const std::vector<Tile> tiles = cut_tiles(problem, want_sums);
   const int64_t count = tiles.size(), width = 2 * problem.channels;
@@ -139,8 +165,8 @@ std::vector<double> sweep(const Problem& problem, bool want_sums, bool aligned, 
     for (int64_t t = begin; t < end; ++t) {
       A* sums = want_sums ? &partial[t * width] : nullptr;
       if (sums) std::fill_n(sums, width, A(0));
-      if (problem.channels_last) sweep_tile<T, A, true>(problem, tiles[t], stream, sums, body);
-      else sweep_tile<T, A, false>(problem, tiles[t], stream, sums, body);
+      if (problem.channels_last) sweep_tile<T, A, true, Depth>(problem, tiles[t], stream, sums, body);
+      else sweep_tile<T, A, false, Depth>(problem, tiles[t], stream, sums, body);
     }
   });
   if (!want_sums) return {};
