@@ -39,33 +39,42 @@ def assert_same(ours, theirs, tolerance):
     assert error < tolerance, f"the two sides differ by {error:.2e}"
 
 
-def convolutions_of(function):
-    """Runs `function`. Returns one that does only its convolutions: the floor for any BN kernel."""
-    calls, stand_ins = [], {}
+class Convolutions(TorchDispatchMode):
+    """Records the convolutions that run under it. A call runs those alone: any BN kernel's floor."""
 
-    def stand_in(value):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.stand_ins = [], {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in ("convolution", "convolution_backward", "convolve", "correlate"):
+            self.calls.append((op, [self._stand_in(value) for value in args]))
+        return op(*args, **(kwargs or {}))
+
+    def _stand_in(self, value):
         if not isinstance(value, torch.Tensor):
             return value
         key = value.shape, value.stride(), value.dtype
-        if key not in stand_ins:
-            stand_ins[key] = torch.randn_like(value.detach())
-        return stand_ins[key]
+        if key not in self.stand_ins:
+            self.stand_ins[key] = torch.randn_like(value.detach())
+        return self.stand_ins[key]
 
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
-                calls.append((op, [stand_in(value) for value in args]))
-            return op(*args, **(kwargs or {}))
-
-    with Recorder():
-        function()
-    assert calls
-
-    def replay():
-        for op, args in calls:
+    def __call__(self):
+        assert self.calls
+        for op, args in self.calls:
             op(*args)
 
-    return replay
+    def on_stock_kernels(self):
+        """The same, for a frozen model, with torch's convolution in place of Winograd's."""
+        for op, args in self.calls:
+            if op.overloadpacket.__name__ == "convolve":
+                pixels, weight, transposed, _ = args
+                run, weight = (
+                    (torch.conv_transpose2d, weight.transpose(0, 1)) if transposed else (torch.conv2d, weight)
+                )
+                run(pixels.permute(0, 3, 1, 2), weight, padding=1)
+            else:
+                op(*args)
 
 
 def listed(seconds):

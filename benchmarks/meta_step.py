@@ -17,11 +17,12 @@ from common import affine_names, images, resnet
 
 import mabn_fast
 
+COUNTS = 12, 16  # support and query
 INNER_LR = 0.1  # large, so that a wrong second-order term would show in the comparison
 
 
-def episode(device, layout, quick):
-    size, support, query = (32, 2, 2) if quick else (224, 12, 16)
+def episode(device, layout, quick, counts=COUNTS):
+    size, support, query = (32, 2, 2) if quick else (224, *counts)
     targets = torch.randn(2 * support, 100, generator=torch.Generator().manual_seed(2)).to(device)
     labels = torch.arange(query, device=device)
     return images(2 * support, size, device, layout), targets, images(query, size, device, layout, 1), labels
@@ -31,9 +32,9 @@ def self_supervised(outputs, targets):
     return (2 - 2 * F.cosine_similarity(outputs, targets)).mean()
 
 
-def stock_step(device, layout, quick):
+def stock_step(device, layout, quick, counts=COUNTS):
     model = resnet("resnet50", device, layout)
-    support, targets, query, labels = episode(device, layout, quick)
+    support, targets, query, labels = episode(device, layout, quick, counts)
     affine = {name: model.get_parameter(name).requires_grad_() for name in affine_names(model)}
 
     def step():

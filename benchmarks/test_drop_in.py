@@ -25,7 +25,7 @@ def stepper(model, x):
     return step
 
 
-@pytest.mark.parametrize("batch", [1, 32])
+@pytest.mark.parametrize("batch", [1, 8])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("mode", ["inference", "frozen", "training"])
 def test_speed(race, record, device, quick, mode, layout, batch):
@@ -33,7 +33,7 @@ def test_speed(race, record, device, quick, mode, layout, batch):
     model = prepared(mode, device, layout)
     steps = {"ours": stepper(mabn_fast.convert(model), x), "stock": stepper(model, x)}
     assert_same(steps["ours"](), steps["stock"](), 0.1 if device.type == "cuda" else 0.03)
-    seconds = race(steps, rounds=11 if batch == 1 else 2)
+    seconds = race(steps, rounds=9 if batch == 1 else 3)
     ratio = seconds["stock"] / seconds["ours"]
     record(f"Converted ResNet-50, {mode}, {layout}, batch {batch}", f"{ratio:.2f}x stock", listed(seconds))
 

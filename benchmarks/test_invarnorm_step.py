@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from common import affine_names, assert_same, convolutions_of, images, listed, resnet
+from common import Convolutions, affine_names, assert_same, images, listed, resnet
 from torch import nn
 
 import mabn_fast
@@ -73,10 +73,12 @@ def test_step(race, record, device, quick):
             tensor.requires_grad_(False)
         return [*phases, gradients(stock, lambda: F.cross_entropy(averaged(x), labels) - risk(own), encoder)]
 
-    (erm, _, penalty), (expected_erm, _, expected_penalty) = ours(), literal()
+    with Convolutions() as floor:
+        erm, _, penalty = ours()
+    expected_erm, _, expected_penalty = literal()
     assert_same(erm[0], expected_erm[0], 0.05)
     assert_same(penalty[0], expected_penalty[0], 0.05)
-    seconds = race({"ours": ours, "stock": literal, "convolutions": convolutions_of(ours)}, rounds=1)
+    seconds = race({"ours": ours, "stock": literal, "convolutions": floor}, rounds=2)
     gain, excess = seconds["stock"] / seconds["ours"], seconds["ours"] / seconds["convolutions"]
     ratios = f"{gain:.2f}x stock; {excess:.2f} of its floor"
     record("InvarNorm step, ResNet-18, 3 domains", ratios, listed(seconds))

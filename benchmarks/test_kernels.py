@@ -107,7 +107,7 @@ def test_batch_norm_add_relu(race, record, backend, device, quick, rival):
         for contender in contenders.values():
             for ours, theirs in zip(contender(), expected, strict=True):
                 assert_same(ours, theirs, 1e-2)
-        seconds = race(contenders, rounds=7)
+        seconds = race(contenders, rounds=7 if rival == "eager" else 3)
 
     best = {name: min(seconds[f"{name} {layout}"] for layout in LAYOUTS) for name in functions}
     ratios = f"{best[rival] / best['ours']:.2f}x {rival}"

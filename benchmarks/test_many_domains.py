@@ -1,7 +1,7 @@
 """One gradient step on gamma and beta for each of 64 domains: tables against a stock loop."""
 
 import torch
-from common import affine_names, assert_same, convolutions_of, images, listed, resnet
+from common import Convolutions, affine_names, assert_same, images, listed, resnet
 from meta_step import self_supervised
 
 import mabn_fast
@@ -33,8 +33,10 @@ def test_adaptation(race, record, device, quick):
             gradients += torch.autograd.grad(loss, tables)
         return torch.cat(gradients).flatten(1)
 
-    assert_same(tabled(), loop(), 0.1 if device.type == "cuda" else 0.03)
-    seconds = race({"ours": tabled, "stock loop": loop, "convolutions": convolutions_of(tabled)}, rounds=2)
+    with Convolutions() as floor:
+        gradients = tabled()
+    assert_same(gradients, loop(), 0.1 if device.type == "cuda" else 0.03)
+    seconds = race({"ours": tabled, "stock loop": loop, "convolutions": floor}, rounds=2)
     ours = seconds["ours"]
     ratios = f"{seconds['stock loop'] / ours:.2f}x stock; {ours / seconds['convolutions']:.2f} of its floor"
     record(f"Adapting ResNet-18 to {domains} domains", ratios, listed(seconds))

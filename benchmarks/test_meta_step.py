@@ -3,11 +3,12 @@
 import json
 import subprocess
 import sys
+import timeit
 
 import meta_step
 import pytest
 import torch
-from common import LAYOUTS, assert_same, convolutions_of, listed
+from common import LAYOUTS, Convolutions, assert_same, listed
 from meta_step import our_step, stock_step
 
 from mabn_fast.engine.graphs import Graphed
@@ -19,21 +20,25 @@ TOLERANCE = 0.03  # two stock layouts differ by about 1% in fp32; the tests comp
 def test_on_a_cpu(race, record, device, quick):
     if device.type != "cpu":
         pytest.skip("not a CPU")
-    ours = our_step(device, "channels-last", quick)
-    stock = {f"stock {layout}": stock_step(device, layout, quick) for layout in LAYOUTS}
-    gradient = ours()
-    for step in stock.values():
-        assert_same(gradient, step(), TOLERANCE)
-    seconds = race({"ours": ours, "convolutions": convolutions_of(ours)} | stock, rounds=2)
-    best = min(stock, key=seconds.get)
-    gain, excess = seconds[best] / seconds["ours"], seconds["ours"] / seconds["convolutions"]
+    layout = "NCHW" if quick else faster_stock_layout(device)
+    ours, stock, best = (
+        our_step(device, "channels-last", quick),
+        stock_step(device, layout, quick),
+        f"stock {layout}",
+    )
+    with Convolutions() as floor:
+        gradient = ours()
+    assert_same(gradient, stock(), TOLERANCE)
+    floors = {"our convolutions": floor, "torch's convolutions": floor.on_stock_kernels}
+    seconds = race({"ours": ours, best: stock} | floors, rounds=2)
     record(
         f"{WORK}, freed memory reused on both sides",
-        f"{gain:.2f}x stock; {excess:.2f} of its floor",
+        f"{seconds[best] / seconds['ours']:.2f}x stock; "
+        + ", ".join(f"{seconds['ours'] / seconds[name]:.2f} of {name}" for name in floors),
         listed(seconds),
     )
 
-    plain = in_fresh_process("stock", best.removeprefix("stock "), quick)
+    plain = in_fresh_process("stock", layout, quick)
     lean = in_fresh_process("ours", "channels-last", quick)
     record(
         f"{WORK}, default allocator on both sides",
@@ -89,6 +94,12 @@ def test_on_a_gpu(race, record, device, quick):
         listed(seconds),
     )
     record_memory(record, peaks.pop("ours"), min(peaks.values()))
+
+
+def faster_stock_layout(device):
+    """Judged on a quarter of the episode, as the whole one takes most of a minute for each."""
+    steps = {layout: stock_step(device, layout, False, counts=(3, 4)) for layout in LAYOUTS}
+    return min(steps, key=lambda layout: min(timeit.repeat(steps[layout], number=1, repeat=2)))
 
 
 def in_fresh_process(side, layout, quick):
