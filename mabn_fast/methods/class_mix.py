@@ -39,6 +39,11 @@ class ClassMix(nn.Module):
         self.moments.add_(sums.sum(0) / counts.sum()).div_(counts[:, None, None] + 1)
         self.prior.div_(counts.sum())
 
+    def believed(self, outputs: Tensor) -> Tensor:
+        """Each image's classes, as far as the model is sure: a gross shift makes it skewed, but unsure."""
+        predicted = outputs.softmax(1, dtype=self.prior.dtype)
+        return self.prior.lerp(predicted, predicted.amax(1, keepdim=True).square())
+
     def skew(self, shares: Tensor) -> Tensor:
         """[D]: 0 for the sources' own mix, about 1 for one class, and about 1 / n for n random images."""
         return (shares - self.prior).square().sum(1) / (1 - self.prior.square().sum()).clamp(min=1e-6)

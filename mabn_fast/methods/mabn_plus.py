@@ -87,21 +87,21 @@ class MabnPlus(Method):
         return group_means(self.task.losses(outputs, query.labels), query).sum()
 
     def adapt(self, support: Batch) -> Site:
-        shares = self._shares(support) if self._correction else None
+        shares = self._shares(mix, support) if (mix := self._correction) else None
         return {"table": self._blend_groups(support, shares)[1]}
 
     def caution(self, support: Batch) -> str | None:
         effect = "may gain little" if self._correction else "can do harm"
         if support.size < FEW_IMAGES:
             return f"Adapting from under {FEW_IMAGES} images {effect}."
-        if self.mix is not None and self.mix.skew(shares := self._shares(support)).item() > ONE_CLASS_SKEW:
+        if (mix := self.mix) and mix.skew(shares := self._shares(mix, support)).item() > ONE_CLASS_SKEW:
             # Against unbalanced sources, it may be a varied set that is unusual.
             shown = "mostly one class" if shares.max() > 2 / 3 else "an unusual mix of classes"
             return f"These images seem to show {shown}, so adapting {effect}. Use a typical set."
         return None
 
     @torch.no_grad()
-    def _shares(self, support: Batch) -> Tensor:
+    def _shares(self, mix: ClassMix, support: Batch) -> Tensor:
         """Each group's predicted mix of classes.
 
         A gross shift makes all images look like one class. A blend that allows for that guess still undoes
@@ -109,7 +109,7 @@ class MabnPlus(Method):
         """
 
         def average(outputs: Tensor) -> Tensor:
-            return outputs.softmax(1).unflatten(0, (support.groups, support.size)).mean(1)
+            return mix.believed(outputs).unflatten(0, (support.groups, support.size)).mean(1)
 
         return average(self._blend_groups(support, average(self.network(support.plain())))[0])
 

@@ -105,6 +105,12 @@ def literal(model, method, support, query, effects=((0, 1), (0, 1))):
     return query
 
 
+def guessed(outputs):
+    """The mix of classes, with the sources' own mix in place of what is unsure."""
+    sureness = outputs.softmax(1).max(1, keepdim=True).values ** 2
+    return (sureness * outputs.softmax(1) + (1 - sureness) * torch.tensor([12, 5, 3]).double() / 20).mean(0)
+
+
 @pytest.fixture(params=[False, True], ids=["plain", "backing off"])
 def trained(request):
     """A stock model, the method on it, and a function from a mix of classes to its literal effects."""
@@ -131,8 +137,8 @@ def test_a_site_is_the_blend_folded_into_one_table(trained):
     before = deepcopy(method.state_dict())
     tables = method.adapt(Episodes(support))["table"]
     for images, others, table in zip(support, query, tables, strict=True):
-        first_guess = model(images).softmax(1).mean(0)
-        second_guess = literal(model, method, images, images, effects(first_guess)).softmax(1).mean(0)
+        first_guess = guessed(model(images))
+        second_guess = guessed(literal(model, method, images, images, effects(first_guess)))
         expected = literal(model, method, images, others, effects(second_guess))
         assert_close(method.predict(others, {"table": table}), expected)
         assert not torch.allclose(expected, model(others), atol=1e-3)
