@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 # The start of a row, and its label.
 BARS = {
     "BN + add + ReLU": "BN + add + ReLU, forward and backward",
-    "3x3 convolutions, forward and backward, trained": "3x3 convolutions, forward and backward",
+    "3x3 convolutions, forward and backward, trained": "3x3 convolutions, with both gradients",
     "InvarNorm step": "InvarNorm step, ResNet-18",
     "Adapting ResNet-18": "Adapting ResNet-18 to 64 domains",
     "ResNet-50 meta-step, freed": "Second-order meta-step, ResNet-50",
