@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from mabn_fast.functional import domain_batch_norm
 from mabn_fast.methods.base import Method, Site, Task, Update, one_domain
 from mabn_fast.methods.options import Options
+from mabn_fast.methods.statistics import folded_affine
 from mabn_fast.models.auxiliary import Batch
 from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import overridden
@@ -53,9 +54,9 @@ class ArmLl(Method):
             y, mean, var = domain_batch_norm(
                 x, norm.weight, norm.bias, one_domain(x), 1, residual, activation, norm.eps
             )
-            scale = norm.weight * (var[0] + norm.eps).rsqrt()
-            folded[f"{name}.weight"] = scale * (norm.running_var + norm.eps).sqrt()
-            folded[f"{name}.bias"] = norm.bias + scale * (norm.running_mean - mean[0])
+            folded[f"{name}.weight"], folded[f"{name}.bias"] = folded_affine(
+                (norm.weight, norm.bias), (mean[0], var[0]), (norm.running_mean, norm.running_var), norm.eps
+            )
             return y
 
         with overridden([norm for _, norm in norms], normalise):

@@ -1,5 +1,6 @@
 """Adapting batch norm's statistics without touching them: the change is folded into gamma and beta."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,11 +21,18 @@ def stored_statistics(model: nn.Module) -> Tensor:
 
 def fold(model: nn.Module, tables: Tensor, statistics: Tensor) -> Tensor:
     """Tables that do, with the stored statistics, what `tables` do with `statistics` ([D, 2, channels])."""
-    stored_mean, stored_var = stored_statistics(model)
-    eps = torch.cat([stored_var.new_full((layer.num_features,), layer.eps) for layer in affine_layers(model)])
-    (gamma, beta), (mean, var) = tables.unbind(-2), statistics.unbind(-2)
+    stored = stored_statistics(model)
+    eps = torch.cat([stored.new_full((layer.num_features,), layer.eps) for layer in affine_layers(model)])
+    return torch.stack(folded_affine(tables.unbind(-2), statistics.unbind(-2), stored.unbind(), eps), dim=-2)
+
+
+def folded_affine(
+    affine: Sequence[Tensor], statistics: Sequence[Tensor], stored: Sequence[Tensor], eps: Tensor | float
+) -> Pair:
+    """The gamma and beta that do, with `stored`, what `affine` does with `statistics`."""
+    (gamma, beta), (mean, var), (stored_mean, stored_var) = affine, statistics, stored
     scale = gamma * (var + eps).rsqrt()
-    return torch.stack([scale * (stored_var + eps).sqrt(), beta + scale * (stored_mean - mean)], dim=-2)
+    return scale * (stored_var + eps).sqrt(), beta + scale * (stored_mean - mean)
 
 
 def with_batch_statistics(model: nn.Module, tables: Tensor, domain: Tensor, *args: Any) -> tuple[Any, Tensor]:
