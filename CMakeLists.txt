@@ -20,13 +20,14 @@ endfunction()
 
 # Each instruction set is a library of its own, so the linker can't hand one's code to another.
 function(add_cpu_operators name)
-  add_operators(${name} csrc/cpu/kernels.cpp csrc/cpu/binding.cpp csrc/cpu/winograd.cpp csrc/cpu/winograd_binding.cpp)
+  add_operators(${name} csrc/cpu/kernels.cpp csrc/cpu/binding.cpp
+                csrc/cpu/winograd.cpp csrc/cpu/sparse.cpp csrc/cpu/layout.cpp csrc/cpu/convolution_binding.cpp)
   target_compile_options(${name} PRIVATE -O3 -Wall -Wno-maybe-uninitialized -fno-math-errno ${ARGN})
 endfunction()
 
 add_cpu_operators(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_operators(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_operators(avx2 -mavx2 -mfma -mf16c -mbmi)
   add_cpu_operators(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 endif()
 

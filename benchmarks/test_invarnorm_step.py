@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from common import Convolutions, affine_names, assert_same, images, listed, resnet
+from common import affine_names, assert_same, images, listed, resnet
+from floor import Convolutions
 from torch import nn
 
 import mabn_fast

@@ -1,7 +1,8 @@
 """One gradient step on gamma and beta for each of 64 domains: tables against a stock loop."""
 
 import torch
-from common import Convolutions, affine_names, assert_same, images, listed, resnet
+from common import affine_names, assert_same, images, listed, resnet
+from floor import Convolutions
 from meta_step import self_supervised
 
 import mabn_fast

@@ -8,7 +8,8 @@ import timeit
 import meta_step
 import pytest
 import torch
-from common import LAYOUTS, Convolutions, assert_same, listed
+from common import LAYOUTS, assert_same, listed
+from floor import Convolutions
 from meta_step import our_step, stock_step
 
 from mabn_fast.engine.graphs import Graphed

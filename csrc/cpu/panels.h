@@ -6,11 +6,7 @@
 namespace mabn::cpu {
 
 template <class A>
-constexpr int kLanes = kVectorBytes / sizeof(A);
-template <class A>
 constexpr int kPanel = 2 * kLanes<A>;
-template <class A>
-using Lanes = Vector<A, kLanes<A>>;
 
 constexpr int kRegisterRows = kVectorBytes == 64 ? 12 : 6;  // of a product, which then fills the registers
 
@@ -29,29 +25,29 @@ MABN_INLINE void transpose(Lanes<A> (&rows)[kLanes<A>]) {
   if constexpr (Step > 1) transpose<A, Step / 2>(rows);
 }
 
-// Copies a strided matrix into a panel, and starts to fetch the rows that follow it.
-template <class A, int Rows>
-MABN_INLINE void gather(const A* from, int64_t row_stride, int64_t column_stride, Lanes<A> (&to)[Rows][2]) {
+// Copies a strided matrix, and may start to fetch the rows that follow it.
+template <class A, bool Prefetch = false, int Rows, int Vectors>
+MABN_INLINE void gather(const A* from, int64_t row_stride, int64_t column_stride, Lanes<A> (&to)[Rows][Vectors]) {
   constexpr int N = kLanes<A>;
   if (column_stride == 1) {
     for (int row = 0; row < Rows; ++row) {
-      __builtin_prefetch(from + (row + Rows) * row_stride, 0, 2);
-      unrolled<2>([&](int half) MABN_ALWAYS { to[row][half] = load_raw<Lanes<A>>(from + row * row_stride + half * N); });
+      if (Prefetch) __builtin_prefetch(from + (row + Rows) * row_stride, 0, 2);
+      unrolled<Vectors>([&](int j) MABN_ALWAYS { to[row][j] = load_raw<Lanes<A>>(from + row * row_stride + j * N); });
     }
   } else if (row_stride == 1) {
-    for (int half = 0; half < 2; ++half)
+    for (int j = 0; j < Vectors; ++j)
       for (int row = 0; row < Rows; row += N) {
         Lanes<A> square[N];
         unrolled<N>([&](int i) MABN_ALWAYS {
-          const A* column = from + (half * N + i) * column_stride + row;
-          __builtin_prefetch(column + Rows, 0, 2);
+          const A* column = from + (j * N + i) * column_stride + row;
+          if (Prefetch) __builtin_prefetch(column + Rows, 0, 2);
           square[i] = load_raw<Lanes<A>>(column);
         });
         transpose<A>(square);
-        unrolled<N>([&](int i) MABN_ALWAYS { to[row + i][half] = square[i]; });
+        unrolled<N>([&](int i) MABN_ALWAYS { to[row + i][j] = square[i]; });
       }
   } else {
-    for (int column = 0; column < 2 * N; ++column)
+    for (int column = 0; column < Vectors * N; ++column)
       for (int row = 0; row < Rows; ++row) to[row][column / N][column % N] = from[row * row_stride + column * column_stride];
   }
 }

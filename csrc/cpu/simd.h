@@ -40,6 +40,11 @@ struct VectorOf { typedef A type __attribute__((vector_size(sizeof(A) * N))); };
 template <class A, int N>
 using Vector = typename VectorOf<A, N>::type;
 
+template <class A>
+constexpr int kLanes = kVectorBytes / sizeof(A);
+template <class A>
+using Lanes = Vector<A, kLanes<A>>;
+
 template <int N>
 constexpr std::integral_constant<int, N> kConstant;
 
@@ -49,6 +54,13 @@ MABN_INLINE void unrolled(const Body& body) {
   [&]<int... I>(std::integer_sequence<int, I...>) MABN_ALWAYS {
     (body(kConstant<I>), ...);
   }(std::make_integer_sequence<int, N>{});
+}
+
+// Hides where a pointer came from, or GCC gives each `pointer + constant` a register of its own and runs out.
+template <class T>
+MABN_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
 }
 
 template <class V>

@@ -104,7 +104,6 @@ struct Terms {
 // that no store changes what it captured. The terms of Depth sites of a channel join its sums together.
 template <class T, class A, bool ChannelsLast, int Depth, class Body>
 void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, const Body body) {
-  constexpr int kLanes = kVectorBytes / sizeof(A);
   const int64_t length = problem.line_length(), channels = problem.channels;
   int64_t channel = ChannelsLast ? 0 : tile.begin % channels;
 
@@ -133,11 +132,11 @@ void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, co
   };
   // One line, or with channels last, `depth` of them.
   const auto lines = [&](auto depth, int64_t line) MABN_ALWAYS {
-    const int64_t whole = length - length % kLanes, piece = kLongestSum * kLanes;
-    const int64_t deep = ChannelsLast ? whole : length - length % (depth * kLanes);
+    const int64_t whole = length - length % kLanes<A>, piece = kLongestSum * kLanes<A>;
+    const int64_t deep = ChannelsLast ? whole : length - length % (depth * kLanes<A>);
     for (int64_t begin = 0; begin < deep; begin += piece)
-      span(kConstant<kLanes>, depth, line, begin, std::min(begin + piece, deep));
-    if constexpr (!ChannelsLast && depth > 1) span(kConstant<kLanes>, kConstant<1>, line, deep, whole);
+      span(kConstant<kLanes<A>>, depth, line, begin, std::min(begin + piece, deep));
+    if constexpr (!ChannelsLast && depth > 1) span(kConstant<kLanes<A>>, kConstant<1>, line, deep, whole);
     span(kConstant<1>, kConstant<(ChannelsLast ? depth() : 1)>, line, whole, length);
     if (!ChannelsLast && ++channel == channels) channel = 0;
   };

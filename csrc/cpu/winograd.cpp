@@ -1,16 +1,14 @@
-// Between its transforms, the algorithm is one matrix product for each point of a tile:
+// Between its transforms, Winograd's algorithm is one matrix product for each point of a tile:
 //
 //   convolve:   [tiles, inputs] x [inputs, outputs]      correlate:   [outputs, tiles] x [tiles, inputs]
 //
 // A thread transforms the left factor for a block of tiles. It then takes the right factor a narrow panel
 // at a time, so that neither that nor the product leaves the cache, and no transformed weight is kept.
-// Each result comes from one thread in a fixed order, so the number of threads changes nothing.
-#include "winograd.h"
-
 #include <algorithm>
 #include <memory>
 #include <vector>
 
+#include "convolution.h"
 #include "kernels.h"
 #include "panels.h"
 #include "toom_cook.h"
@@ -58,7 +56,7 @@ struct Winograd {
   static constexpr int kSide = M + 2, kPoints = kSide * kSide, kWidth = kPanel<A>;
   static constexpr auto& kMatrices = kToomCook<M>;
 
-  const Convolution shape;
+  const Tiling shape;
   const int64_t down = shape.tiles_down(), across = shape.tiles_across();
   const int64_t tiles = shape.tiles(), blocks = shape.blocks(), longest = (tiles + blocks - 1) / blocks;
 
@@ -100,14 +98,14 @@ struct Winograd {
   }
 
   // Row c of `to` gets the filters from input c to the item's outputs.
-  void transform_filters(const Convolve job, Item item, const Stack<A> to) const {
-    const A* weight = static_cast<const A*>(job.weight) + item.channel * job.output_stride;
+  void transform_filters(const Weight w, bool flipped, Item item, const Stack<A> to) const {
+    const A* weight = static_cast<const A*>(w.data) + item.channel * w.output_stride;
     for (int64_t first = 0; first < shape.inputs; first += kChannelStep) {
       V taps[3][3][kChannelStep][2];
       for (int i = 0; i < 3; ++i)
         for (int j = 0; j < 3; ++j)
-          gather<A>(weight + i * job.row_stride + j * job.column_stride + first * job.input_stride, job.input_stride,
-                    job.output_stride, job.flipped ? taps[2 - i][2 - j] : taps[i][j]);
+          gather<A, true>(weight + i * w.row_stride + j * w.column_stride + first * w.input_stride, w.input_stride,
+                          w.output_stride, flipped ? taps[2 - i][2 - j] : taps[i][j]);
       for (int c = 0; c < kChannelStep; ++c)
         for (int half = 0; half < 2; ++half)
           sandwich<kMatrices.filters>([&](int i, int j) MABN_ALWAYS { return taps[i][j][c][half]; },
@@ -136,7 +134,7 @@ struct Winograd {
     for (int64_t index = begin; index < end; ++index) {
       const Item at = item(index, shape.outputs, index == begin);
       if (at.fresh) transform_tiles<kMatrices.inputs>(x, shape.inputs, shape.inputs, at, left);
-      transform_filters(job, at, right);
+      transform_filters(job.weight, job.flipped, at, right);
       for (int p = 0; p < kPoints; ++p)
         multiply(left.at(p, 0), left.row_stride, 1, right.at(p, 0), products.at(p, 0), at.tiles, shape.inputs);
       for (int64_t t = 0; t < at.tiles; ++t)
@@ -173,7 +171,7 @@ struct Winograd {
 // `channels` are those that panels divide.
 template <class A, class Job>
 void launch(const Job& job, int64_t channels) {
-  const Convolution& shape = job.shape;
+  const Tiling& shape = job.shape;
   parallel_for(shape.blocks() * channels / kPanel<A>, 1, [&](int64_t begin, int64_t end) {
     if (shape.tile == 3) Winograd<A, 3>{shape}.compute(job, begin, end);
     else Winograd<A, 4>{shape}.compute(job, begin, end);

@@ -74,5 +74,12 @@ def prefers_channels_last(x: Tensor) -> bool:
 
 def has_channels_last_strides(x: Tensor) -> bool:
     """Whether torch's own layers would give channels-last results for x."""
-    batch, channel, *space = x.stride()
-    return len(space) > 1 and batch >= space[0] >= space[-2] >= space[-1] >= channel > 0
+    shape, strides = x.shape, x.stride()
+    if len(shape) not in (4, 5) or strides[1] == 0:
+        return False
+    span = 0  # of the axes further in
+    for axis in 1, *range(len(shape) - 1, 1, -1):
+        if strides[axis] < span:
+            return False
+        span = strides[axis] * shape[axis]
+    return strides[0] >= span > strides[1]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from mabn_fast.kernels import winograd
+from mabn_fast.kernels import convolution
 from mabn_fast.kernels.compiled import Compiled
 
 
@@ -27,7 +27,7 @@ def load(name: str, variant: str) -> Compiled:
         raise ImportError(f"{path} was not built; in a checkout, `pip install -e .` builds it")
     torch.ops.load_library(str(path))
     if name == "cpu":
-        winograd.declare(variant)
+        convolution.declare(variant)
     return Compiled(name, variant)
 
 

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
+from mabn_fast.functional.convolution import fast_convolution
 from mabn_fast.functional.plan import is_eager
-from mabn_fast.functional.winograd import winograd_convolution
 
 _STOCK: dict[int, Any] = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
-_WINOGRAD = (3, 3), (1, 1), (1, 1), (1, 1), 1  # kernel, stride, padding, dilation, groups
 _LARGE_WEIGHT, _FEW_OUTPUTS = 1 << 19, 64  # where a plain matrix product wins, measured on an AVX2 EPYC
 
 
@@ -89,11 +88,11 @@ class FreezableConv(_ConvNd):
         ):
             return super()._conv_forward(input, weight, bias)
 
-        options = self.stride, self.padding, self.dilation, self.groups
-        if (weight.shape[2:], *options) == _WINOGRAD:
-            y = winograd_convolution(input, weight, bias)
+        if input.is_cpu and (weight.dim(), self.dilation, self.groups) == (4, (1, 1), 1):
+            y = fast_convolution(input, weight, bias, self.stride, self.padding)
             if y is not None:
                 return y
+        options = self.stride, self.padding, self.dilation, self.groups
         frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
         if not (frozen and input.requires_grad and torch.is_grad_enabled()):
             return _convolved(input, weight, bias, *options)

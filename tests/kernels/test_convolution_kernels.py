@@ -1,0 +1,144 @@
+"""The CPU's convolution kernels against stock PyTorch in float64, on each instruction set."""
+
+import pytest
+import torch
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from mabn_fast.kernels import native
+from mabn_fast.kernels.convolution import Sparse, Stock, Winograd
+
+DTYPES = st.sampled_from([torch.float32, torch.float64])
+every_variant = pytest.mark.parametrize("variant", native.instruction_sets())
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _loaded():
+    for variant in native.instruction_sets():
+        native.load("cpu", variant)
+
+
+def pairs(low, high):
+    return st.tuples(*[st.integers(low, high)] * 2)
+
+
+def tensors(stock, dtype=torch.float32, order=(0, 2, 3, 1), zeros=0.0, channels_last=True):
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    shapes = stock.x_shape, (stock.x_shape[0], stock.weight_shape[0], *stock.output_size())
+    x, dy = (
+        (torch.randn(shape, dtype=dtype) * (torch.rand(shape) >= zeros)).contiguous(memory_format=layout)
+        for shape in shapes
+    )
+    return x, torch.empty_permuted(stock.weight_shape, order, dtype=dtype).normal_(), dy
+
+
+def three_results(kernels, x, weight, dy):
+    return kernels.convolve(x, weight), kernels.transpose(dy, weight), kernels.correlate(x, dy)
+
+
+def assert_exact_to_rounding(kernels, stock, inputs):
+    x, weight, dy = (torch.empty(t.shape, dtype=torch.float64).copy_(t).requires_grad_() for t in inputs)
+    y = torch.conv2d(x, weight, None, stock.stride, stock.padding)
+    expected = y, *torch.autograd.grad(y, (x, weight), dy)
+    for result, exact in zip(three_results(kernels, *inputs), expected, strict=True):
+        assert result.shape == exact.shape
+        assert (result - exact).abs().max() <= 100 * torch.finfo(result.dtype).eps * exact.abs().max()
+
+
+@every_variant
+@settings(max_examples=40)
+@given(
+    images=st.integers(1, 9),
+    size=pairs(1, 19),
+    channels=st.tuples(*[st.sampled_from([32, 64, 128])] * 2),
+    tile=st.sampled_from([3, 4]),
+    dtype=DTYPES,
+    order=st.permutations(range(4)),
+    channels_last=st.booleans(),
+)
+def test_winograd(variant, images, size, channels, tile, dtype, order, channels_last):
+    stock = Stock((images, channels[1], *size), (*channels, 3, 3), (1, 1), (1, 1))
+    inputs = tensors(stock, dtype, order, 0.0, channels_last)
+    assert_exact_to_rounding(Winograd(stock, variant, channels_last, tile), stock, inputs)
+
+
+@every_variant
+@settings(max_examples=60)
+@given(
+    images=st.integers(1, 5),
+    size=pairs(1, 14),
+    channels=st.tuples(*[st.sampled_from([64, 96, 160])] * 2),
+    geometry=st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 3)),
+    zeros=st.sampled_from([0.0, 0.3, 0.9]),
+    dtype=DTYPES,
+    order=st.permutations(range(4)),
+    channels_last=st.booleans(),
+)
+@example(5, (31, 30), (96, 96), ((3, 3), (2, 2), (1, 1)), 0.3, torch.float32, (0, 2, 3, 1), True)
+@example(5, (31, 30), (128, 64), ((1, 1), (2, 2), (0, 0)), 0.0, torch.float32, (0, 1, 2, 3), False)
+def test_sparse(variant, images, size, channels, geometry, zeros, dtype, order, channels_last):
+    taps, stride, padding = geometry
+    stock = Stock((images, channels[1], *size), (*channels, *taps), stride, padding)
+    assume(min(stock.output_size()) > 0)
+    inputs = tensors(stock, dtype, order, zeros, channels_last)
+    assert_exact_to_rounding(Sparse(stock, variant, channels_last), stock, inputs)
+
+
+@given(size=pairs(4, 9), geometry=st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 3)))
+def test_the_stock_forms_that_transforms_get(size, geometry):
+    stock = Stock((2, 3, *size), (4, 3, *geometry[0]), *geometry[1:])
+    assert_exact_to_rounding(stock, stock, tensors(stock, torch.float64))
+
+
+@every_variant
+def test_skipping_zeros_changes_no_bit(variant):
+    """Among dense images every term is added. Alone, a sparse image has its zeros skipped."""
+    kernels = Sparse(stock := Stock((20, 160, 4, 4), (96, 160, 1, 1), (1, 1), (0, 0)), variant, True)
+    x, weight, _ = tensors(stock)
+    x[0] *= torch.rand_like(x[0]) > 0.8
+    assert torch.equal(kernels.convolve(x, weight)[:1], kernels.convolve(x[:1], weight))
+
+
+@every_variant
+@pytest.mark.parametrize("zeros", [0.0, 0.9])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e-42])
+def test_only_zeros_are_skipped(variant, zeros, value):
+    kernels = Sparse(stock := Stock((1, 96, 6, 6), (64, 96, 1, 1), (1, 1), (0, 0)), variant, True)
+    x, weight, _ = tensors(stock, zeros=zeros)
+    x[0, :, 1, 1] = 0
+    x[0, 40, 1, 1] = value  # where two chunks overlap
+    y = kernels.convolve(x, weight)
+    assert_close(y[0, :, 1, 1], x[0, 40, 1, 1] * weight[:, 40, 0, 0], rtol=0, atol=0, equal_nan=True)
+    assert y[0, :, 2:].isfinite().all()
+
+
+@pytest.mark.parametrize("kind", [Winograd, Sparse])
+def test_the_number_of_threads_changes_nothing(kind):
+    stock = Stock((5, 64, 21, 22), (96, 64, 3, 3), (1, 1), (1, 1))
+    kernels = kind(stock, native.instruction_sets()[0], False, *[4] * (kind is Winograd))
+    inputs, before, results = tensors(stock, zeros=0.3, channels_last=False), torch.get_num_threads(), []
+    try:
+        for threads in 1, 5:
+            torch.set_num_threads(threads)
+            results.append(three_results(kernels, *inputs)[: 3 if kind is Winograd else 2])
+    finally:
+        torch.set_num_threads(before)
+    assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "x", "weight", "message"),
+    [
+        (Winograd, (1, 48, 4, 4), (32, 48, 3, 3), "multiples of 32"),
+        (Winograd, (1, 32, 4, 4), (32, 64, 3, 3), "expected a weight"),
+        (Winograd, (1, 32, 4, 4), (32, 32, 1, 1), "expected a weight"),
+        (Sparse, (1, 64, 4, 4), (80, 64, 1, 1), "multiples of 32"),
+        (Sparse, (1, 32, 4, 4), (64, 32, 1, 1), "at least 64"),
+        (Sparse, (1, 64, 4, 4), (64, 96, 1, 1), "expected a weight"),
+    ],
+)
+def test_the_operators_refuse_other_shapes(kind, x, weight, message):
+    kernels = kind(Stock(x, weight, (1, 1), (0, 0)), "baseline", True, *[4] * (kind is Winograd))
+    with pytest.raises(RuntimeError, match=message):
+        kernels.convolve(torch.zeros(x), torch.zeros(weight))

@@ -1,0 +1,179 @@
+"""Converted layers on the CPU's own convolution kernels, against stock PyTorch in float64."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch._prims_common import suggest_memory_format
+from torch._subclasses import FakeTensorMode
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mabn_fast import convert
+from mabn_fast.functional.arguments import has_channels_last_strides
+from mabn_fast.kernels import convolution, native
+
+LAYOUTS = [torch.contiguous_format, torch.channels_last]
+
+
+@pytest.fixture(autouse=True)
+def _every_kernel_at_any_size(monkeypatch):
+    monkeypatch.delenv("MABN_FAST_BACKEND", raising=False)
+    monkeypatch.setattr(convolution, "_SPARSE_VARIANTS", native.instruction_sets())
+    monkeypatch.setattr(convolution, "_FEWEST_PRODUCTS", 0)
+    convolution.faster_than.cache_clear()
+    yield
+    convolution.faster_than.cache_clear()
+
+
+@pytest.fixture(
+    params=[{}, {"kernel_size": 1, "padding": 0}, {"stride": 2}], ids=["Winograd", "1x1", "strided"]
+)
+def layers(request):
+    def converted_and_stock(layout=torch.channels_last, **others):
+        options = {"kernel_size": 3, "padding": 1} | request.param | others
+        stock = nn.Conv2d(64, 96, **options).double().to(memory_format=layout)
+        return convert(copy.deepcopy(stock)), stock
+
+    return converted_and_stock
+
+
+class Calls(TorchDispatchMode):
+    """The names of the convolution operators that run."""
+
+    def __enter__(self):
+        super().__enter__()
+        self.names = []
+        return self.names
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if (name := op.overloadpacket.__name__).startswith(("convol", "correlate")):
+            self.names.append(name)
+        return op(*args, **(kwargs or {}))
+
+
+def inputs(layout=torch.channels_last):
+    return torch.randn(3, 64, 8, 7, dtype=torch.float64).contiguous(memory_format=layout).requires_grad_()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("weight_layout", LAYOUTS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layer_to_the_third_order(layers, layout, weight_layout, frozen):
+    x = inputs(layout)
+
+    def orders(layer):
+        leaves = [x] if frozen else [x, *layer.parameters()]
+        results = [[layer.requires_grad_(not frozen)(x).mul_(0.5)]]
+        for _ in range(3):
+            loss = sum(t.sin().mean() for t in results[-1])
+            results.append(torch.autograd.grad(loss, leaves, create_graph=True))
+        return results
+
+    fused, stock = layers(weight_layout)
+    with Calls() as calls:
+        ours = orders(fused)
+    expected = orders(stock)
+    is_winograd = (stock.kernel_size, stock.stride) == ((3, 3), (1, 1))
+    kernels = ["convolve", "correlate"] if is_winograd else ["convolve_sparse", "convolution_backward"]
+    assert set(calls) == set(kernels[:1] if frozen else kernels)
+    assert ours[0][0].stride() == expected[0][0].stride()
+    assert_close(ours, expected, rtol=1e-9, atol=1e-15)
+
+
+@pytest.mark.parametrize("images", [3, 30], ids=["one block", "two blocks"])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 2, 1), (2, 0, 3, 1)], ids=str)
+def test_results_have_torchs_layout_and_may_change_in_place(layers, order, images):
+    x = torch.empty_permuted((images, 64, 8, 7), order, dtype=torch.float64).normal_()
+
+    def results(layer):
+        y = layer.float()(x.float())
+        (dweight,) = torch.autograd.grad(y.square().sum(), layer.weight, create_graph=True)
+        return y.stride(), dweight.mul_(2).squeeze().stride()
+
+    ours, expected = map(results, layers(torch.contiguous_format))
+    assert ours == expected
+
+
+@pytest.mark.parametrize(
+    "bias", [torch.zeros(96), torch.zeros(1, dtype=torch.float64)], ids=["dtype", "shape"]
+)
+def test_a_wrong_bias_is_refused(layers, bias):
+    for layer in layers():
+        layer.bias = nn.Parameter(bias)
+        with pytest.raises(RuntimeError, match="bias"):
+            layer(inputs())
+
+
+@pytest.mark.parametrize(
+    "options", [{"stride": 0}, {"padding": -1}, {"kernel_size": 11}, {"stride": (1, 1, 1)}], ids=str
+)
+def test_what_torch_refuses_is_refused(layers, options):
+    for layer in layers(**options):
+        with pytest.raises(RuntimeError, match=r"stride|padding|Kernel size"):
+            layer(inputs())
+
+
+@given(st.data(), st.lists(st.integers(1, 3), min_size=4, max_size=5))
+def test_layouts_are_told_apart_as_torch_does(data, shape):
+    x = torch.empty_permuted(shape, data.draw(st.permutations(range(len(shape)))))
+    x = x[..., :: data.draw(st.integers(1, 2))]
+    assert has_channels_last_strides(x) == (suggest_memory_format(x) != torch.contiguous_format)
+
+
+def test_fake_mode_on_real_tensors(layers):
+    (fused, stock), x = layers(), inputs()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert fused(x).shape == stock(x).shape
+
+
+def test_a_frozen_layer_saves_only_its_weight(layers):
+    fused, saved = layers()[0].requires_grad_(False), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
+        y = fused(x := inputs())
+        torch.autograd.grad(y, x, torch.ones_like(y).requires_grad_(), create_graph=True)
+    assert saved == [fused.weight.shape] * 2
+
+
+def test_a_weight_changed_behind_autograds_back_is_seen(layers):
+    x, results = inputs(), []
+    for layer in layers():
+        layer.requires_grad_(False)(x)
+        layer.weight.data.mul_(2)
+        results.append(layer(x))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("batching", ["is_grads_batched", "vmap"])
+def test_a_batched_backward_pass(layers, batching):
+    x, pair = inputs(), layers()
+    dy = torch.randn(2, *pair[1](x).shape, dtype=torch.float64)
+
+    def gradients(layer):
+        y, leaves = layer(x), (x, layer.weight)
+        if batching == "vmap":
+            return torch.vmap(lambda one: torch.autograd.grad(y, leaves, one, retain_graph=True))(dy)
+        return torch.autograd.grad(y, leaves, dy, is_grads_batched=True)
+
+    assert_close(*map(gradients, pair))
+
+
+@pytest.mark.parametrize("options", [{"dilation": 2}, {"groups": 2}], ids=str)
+def test_other_convolutions_are_left_to_torch(layers, options):
+    (fused, stock), x = layers(**options), inputs()
+    with Calls() as calls:
+        assert_close(fused(x), stock(x))
+    assert set(calls) == {"convolution"}
+
+
+def test_so_are_autocast_and_the_reference_back_end(layers, monkeypatch):
+    fused, x = layers()[0].float(), inputs().float()
+    with Calls() as calls:
+        with torch.autocast("cpu"):
+            assert fused(x).dtype == torch.bfloat16
+        monkeypatch.setenv("MABN_FAST_BACKEND", "reference")
+        fused(x)
+    assert set(calls) == {"convolution"}
