@@ -15,13 +15,13 @@ namespace {
 // The tables as dense [domains, channels] arrays, with s folded in.
 template <class A>
 struct Coefficients {
-  std::unique_ptr<A[]> storage;
+  Buffer<A> storage;
   A *mean, *s, *scale, *slope, *shift;
 
-  Coefficients(const Problem& problem, const Normaliser& norm, const Table& p, const Table& q) {
+  Coefficients(const Problem& problem, const Normaliser& norm, const Table& p, const Table& q)
+      : storage(5 * problem.domains * problem.channels) {
     const int64_t channels = problem.channels, size = problem.domains * channels;
-    storage.reset(new A[5 * size]);
-    mean = storage.get(), s = mean + size, scale = s + size, slope = scale + size, shift = slope + size;
+    mean = storage.data(), s = mean + size, scale = s + size, slope = scale + size, shift = slope + size;
     const auto spread = [&](const Table table, A* to) {
       for (int64_t d = 0; d < problem.domains; ++d)
         for (int64_t c = 0; c < channels; ++c) to[d * channels + c] = table.at<A>(d, c);
@@ -50,17 +50,11 @@ template <class T, class A = Wide<T>>
 void compute(const Forward& job) {
   const Coefficients<A> k(job.problem, job.norm, {}, job.bias);
   const A *mean = k.mean, *scale = k.scale, *bias = k.shift;
-  sweep<T, A>(job.problem, false, on_cache_lines(job.y), [=] BODY(at) {
+  sweep<T, A>(job.problem, false, can_stream<T>(job.y), [=] BODY(at) {
     auto z = normalised(at.read(job.x) - at.coefficient(mean), at.coefficient(scale), at.coefficient(bias));
-    using V = decltype(z);
-    if (job.residual) z += at.read(job.residual);
-    if (job.relu) {
-      const auto clipped = is_clipped(z);
-      if (job.mask) at.write_mask(job.mask, ~clipped);
-      z = clipped ? V{} : z;
-    }
-    at.write(job.y, z);
-    return Terms<V>{};
+    if (job.residual) z = z + at.read(job.residual);
+    at.write(job.y, job.relu ? at.relu(z, job.mask) : z);
+    return Terms<decltype(z)>{};
   });
 }
 
@@ -71,7 +65,7 @@ void compute(const Backward& job) {
   const Coefficients<A> k(job.problem, job.norm, job.p, job.q);
   const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift;
   const bool shifted = job.p.data || job.q.data;
-  const auto totals = sweep<T, A>(job.problem, job.dweight, on_cache_lines(job.dx, job.dresidual), [=] BODY(at) {
+  const auto totals = sweep<T, A>(job.problem, job.dweight, can_stream<T>(job.dx, job.dresidual), [=] BODY(at) {
     const auto g = at.masked(job.mask, at.read(job.dy));
     const auto centred = at.read(job.x) - at.coefficient(mean);
     const auto sloped = job.p.data ? centred : decltype(centred){};  // or an infinite x gives 0 * inf
@@ -93,7 +87,7 @@ template <class T, class A = Wide<T>>
 void compute(const DoubleBackward& job) {
   const Coefficients<A> k(job.problem, job.norm, job.p, job.q);
   const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift;
-  const auto totals = sweep<T, A>(job.problem, job.d_weight, on_cache_lines(job.d_dy, job.d_x), [=] BODY(at) {
+  const auto totals = sweep<T, A>(job.problem, job.d_weight, can_stream<T>(job.d_dy, job.d_x), [=] BODY(at) {
     const auto g = at.masked(job.mask, at.read(job.dy)), u = at.read(job.u);
     if (job.d_dy) {
       const auto centred = at.read(job.p.data ? job.x : nullptr) - at.coefficient(mean);
@@ -108,9 +102,10 @@ void compute(const DoubleBackward& job) {
 }
 
 // Mean and biased variance in one pass. The sums are in fp64 and about a pivot, the first value of
-// the domain and channel, so that a large mean cannot cancel the variance.
+// the domain and channel, so that a large mean cannot cancel the variance. 16-bit values leave fp64 enough digits without.
 template <class T, class A = Wide<T>>
 void compute(const Statistics& job) {
+  constexpr bool kPivots = sizeof(T) > 2;
   const Problem& problem = job.problem;
   const int64_t channels = problem.channels, channel_stride = problem.channels_last ? 1 : problem.positions;
   std::vector<int64_t> counts(problem.domains);
@@ -118,12 +113,12 @@ void compute(const Statistics& job) {
   for (int64_t image = 0; image < problem.images && problem.positions > 0; ++image) {
     const int64_t domain = problem.domain ? problem.domain[image] : 0;
     const T* first = static_cast<const T*>(job.x) + image * channels * problem.positions;
-    if (counts[domain] == 0)
+    if (kPivots && counts[domain] == 0)
       for (int64_t c = 0; c < channels; ++c) pivots[domain * channels + c] = load<1>(first + c * channel_stride)[0];
     counts[domain] += problem.positions;
   }
-  const auto totals = sweep<T, double, 4>(problem, true, false, [x = job.x, pivot = pivots.data()] BODY(at) {
-    const auto offset = at.read(x) - at.coefficient(pivot);
+  const auto totals = sweep<T, double, 2>(problem, true, false, [x = job.x, pivot = pivots.data()] BODY(at) {
+    const auto offset = kPivots ? at.read(x) - at.coefficient(pivot) : at.read(x);
     return Terms<std::decay_t<decltype(offset)>>{offset, offset * offset};
   });
   for_each_total(problem, totals, [&](int64_t i, double sum, double squares) {

@@ -92,7 +92,6 @@ MABN_INLINE Vector<uint32_t, N> zero_extend(Vector<uint16_t, N> bits) {
 #endif
 #ifdef __AVX2__
   if constexpr (N == 8) return (Vector<uint32_t, N>)_mm256_cvtepu16_epi32((__m128i)bits);
-  if constexpr (N == 4) return (Vector<uint32_t, N>)_mm_cvtepu16_epi32(_mm_cvtsi64_si128((int64_t)bits));
 #endif
   return __builtin_convertvector(bits, Vector<uint32_t, N>);
 }
@@ -108,6 +107,19 @@ MABN_INLINE Vector<uint16_t, N> low_halves(Vector<uint32_t, N> bits) {
                                                  _mm256_extracti128_si256((__m256i)bits, 1));
 #endif
   return __builtin_convertvector(bits, Vector<uint16_t, N>);
+}
+
+// Of `first` and then of `second`.
+template <int N>
+MABN_INLINE Vector<uint16_t, 2 * N> high_halves(Vector<uint32_t, N> first, Vector<uint32_t, N> second) {
+  using Halves = Vector<uint16_t, 2 * N>;
+#ifdef __AVX2__
+  if constexpr (N == 8)
+    return (Halves)_mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)(first >> 16), (__m256i)(second >> 16)), 0xd8);
+#endif
+  Halves odd;
+  for (int i = 0; i < 2 * N; ++i) odd[i] = 2 * i + 1;
+  return __builtin_shuffle((Halves)first, (Halves)second, odd);
 }
 
 template <int N>
@@ -145,16 +157,25 @@ MABN_INLINE Vector<uint16_t, N> to_half(Vector<float, N> value) {
 }
 
 template <int N>
-MABN_INLINE Vector<uint16_t, N> to_bfloat(Vector<float, N> value) {
+MABN_INLINE Vector<float, N> from_bfloat(Vector<uint16_t, N> bits) {
+#ifdef __AVX2__
+  if constexpr (N == 4) return (Vector<float, N>)_mm_unpacklo_epi16(__m128i{}, _mm_cvtsi64_si128((int64_t)bits));
+#endif
+  return (Vector<float, N>)(zero_extend<N>(bits) << 16);
+}
+
+// The upper half of each lane is the result.
+template <int N>
+MABN_INLINE Vector<uint32_t, N> rounded_for_bfloat(Vector<float, N> value) {
   using U = Vector<uint32_t, N>;
-  const U bits = (U)value, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  return low_halves<N>(value == value ? rounded : U{} + 0x7fc0);
+  const U bits = (U)value;
+  return value == value ? bits + 0x7fff + (bits >> 16 & 1) : U{} + 0x7fc00000;
 }
 
 template <int N, class T>
 MABN_INLINE Vector<Wide<T>, N> load(const T* from) {
   if constexpr (std::is_same_v<T, BFloat16>)
-    return (Vector<float, N>)(zero_extend<N>(load_raw<Vector<uint16_t, N>>(from)) << 16);
+    return from_bfloat<N>(load_raw<Vector<uint16_t, N>>(from));
   else if constexpr (std::is_same_v<T, Float16>)
     return from_half<N>(load_raw<Vector<uint16_t, N>>(from));
   else
@@ -171,13 +192,6 @@ MABN_INLINE Vector<A, N> widen(V value) {
   if constexpr (doubles && N == 4) return (Vector<A, N>)_mm256_cvtps_pd((__m128)value);
 #endif
   return __builtin_convertvector(value, Vector<A, N>);
-}
-
-template <int N, class T>
-MABN_INLINE auto narrow(Vector<Wide<T>, N> value) {
-  if constexpr (std::is_same_v<T, BFloat16>) return to_bfloat<N>(value);
-  else if constexpr (std::is_same_v<T, Float16>) return to_half<N>(value);
-  else return value;
 }
 
 // A streaming store skips the cache, and with it the read that precedes an ordinary store.
@@ -217,9 +231,9 @@ MABN_INLINE uint32_t to_bits(Flags flags) {
 }
 
 template <int N, class V>
-MABN_INLINE V keep_where(uint32_t bits, V value) {
+MABN_INLINE V keep_where(uint32_t bits, int first, V value) {
   decltype(value == value) lane_bit;
-  for (int lane = 0; lane < N; ++lane) lane_bit[lane] = 1 << lane;
+  for (int lane = 0; lane < N; ++lane) lane_bit[lane] = 1 << (first + lane);
   return (lane_bit & static_cast<int32_t>(bits)) == lane_bit ? value : V{};
 }
 

@@ -6,11 +6,11 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
 #include <vector>
 
+#include "buffer.h"
 #include "kernels.h"
-#include "simd.h"
+#include "site.h"
 
 namespace mabn::cpu {
 
@@ -18,7 +18,9 @@ constexpr int64_t kTiles = 64;             // enough to balance the threads, wit
 constexpr int64_t kLongestSum = 512;       // terms that one fp32 lane adds before its sum is set aside
 constexpr int64_t kGrain = 1 << 15;        // elements below which a second thread doesn't pay
 constexpr int64_t kStreamBytes = 8 << 20;  // outputs this large would leave the cache before their next use
-constexpr int64_t kAheadBytes = 4096;
+
+// Vectors in a site. They fill a cache line even in 16 bits: streaming to parts of two lines can be ten times slower.
+constexpr int kWidth = kVectorBytes == 64 ? 2 : 4;
 
 struct Tile {
   int64_t begin, end, domain;  // a range of lines
@@ -44,128 +46,67 @@ inline std::vector<Tile> cut_tiles(const Problem& problem, bool want_sums) {
   return tiles;
 }
 
-// N neighbouring elements of a line, computed in type A: what a kernel's body sees.
-template <class T, class A, int N, bool ChannelsLast>
-struct Site {
-  using V = Vector<A, N>;
-  int64_t line_start, mask_start, column, entry;
-  bool stream;
-
-  MABN_INLINE V read(const void* from) const {
-    if (!from) return V{};
-    const T* at = static_cast<const T*>(from) + line_start + column;
-    // Widening takes so many instructions a byte that the CPU can't look far enough ahead by itself.
-    if constexpr (sizeof(A) > sizeof(T)) __builtin_prefetch(at + kAheadBytes / sizeof(T));
-    return widen<A, N>(load<N>(at));
-  }
-
-  MABN_INLINE void write(void* to, V value) const {
-    store_raw(static_cast<T*>(to) + line_start + column, narrow<N, T>(value), stream);
-  }
-
-  // For values that were read as T, and so need no rounding.
-  MABN_INLINE void write_exact(void* to, V value) const {
-    if constexpr (!std::is_same_v<T, BFloat16>) write(to, value);
-    else store_raw(static_cast<T*>(to) + line_start + column, low_halves<N>((Vector<uint32_t, N>)value >> 16), stream);
-  }
-
-  // From a dense [domains, channels] array.
-  MABN_INLINE V coefficient(const A* table) const {
-    if constexpr (ChannelsLast) return load_raw<V>(table + entry + column);
-    else return table[entry] - V{};
-  }
-
-  MABN_INLINE V masked(const uint8_t* mask, V value) const {
-    if (!mask) return value;
-    const uint8_t* byte = mask + mask_start + (column >> 3);
-    if constexpr (N == 16) return keep_where<N>(byte[0] | byte[1] << 8, value);
-    else if constexpr (N == 8) return keep_where<N>(*byte, value);
-    else return keep_where<N>(*byte >> (column & 7), value);
-  }
-
-  template <class Flags>
-  MABN_INLINE void write_mask(uint8_t* mask, Flags keep) const {
-    uint8_t* byte = mask + mask_start + (column >> 3);
-    const uint32_t bits = to_bits<N>(keep);
-    if constexpr (N == 16) byte[1] = bits >> 8;
-    *byte = N >= 8 || (column & 7) == 0 ? bits : *byte | bits << (column & 7);
-  }
-};
-
-// What a body adds to its channel's two sums.
-template <class V>
-struct Terms {
-  V first, second;
-
-  MABN_INLINE void operator+=(Terms other) { first += other.first, second += other.second; }
-};
-
-// `sums` is the tile's [2, channels], or null. `body` comes by value, so that the compiler knows
-// that no store changes what it captured. The terms of Depth sites of a channel join its sums together.
+// `sums` is the tile's [2, channels], or null. `body` comes by value, so that the compiler knows that no store
+// changes what it captured. With channels last, Depth lines join the sums together.
 template <class T, class A, bool ChannelsLast, int Depth, class Body>
 void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, const Body body) {
   const int64_t length = problem.line_length(), channels = problem.channels;
+  const int64_t gap = (tile.end - tile.begin) / Depth;  // far apart, so that each is read as a stream of its own
   int64_t channel = ChannelsLast ? 0 : tile.begin % channels;
 
-  const auto span = [&](auto lanes, auto depth, int64_t line, int64_t begin, int64_t end) MABN_ALWAYS {
-    constexpr int N = lanes;
-    using V = Vector<A, N>;
+  const auto span = [&](auto lanes, auto width, auto depth, int64_t line, int64_t begin, int64_t end) MABN_ALWAYS {
+    using At = Site<T, A, lanes, width, ChannelsLast>;
     const auto terms_at = [&](int64_t line, int64_t column) MABN_ALWAYS {
-      return body(Site<T, A, N, ChannelsLast>{line * length, line * problem.mask_bytes_per_line(), column,
-                                              tile.domain * channels + channel, stream});
+      return body(At{line * length, line * problem.mask_bytes_per_line(), column, tile.domain * channels + channel, stream});
     };
-    Terms<V> total{};
-    for (int64_t column = begin; column < end; column += ChannelsLast ? N : depth * N) {
-      Terms<V> terms = terms_at(line, column);
-      for (int i = 1; i < depth; ++i) terms += ChannelsLast ? terms_at(line + i, column) : terms_at(line, column + i * N);
-      if constexpr (!ChannelsLast) {
-        total += terms;
-      } else if (sums) {
-        store_raw(sums + column, load_raw<V>(sums + column) + terms.first, false);
-        store_raw(sums + channels + column, load_raw<V>(sums + channels + column) + terms.second, false);
-      }
+    const auto add_to = [&](A* to, typename At::Values values) MABN_ALWAYS {
+      unrolled<width>([&](int k) MABN_ALWAYS {
+        store_raw(to + k * lanes, load_raw<typename At::V>(to + k * lanes) + values.parts[k], false);
+      });
+    };
+    Terms<typename At::Values> total{};
+    for (int64_t column = begin; column < end; column += lanes * width) {
+      auto terms = terms_at(line, column);
+      unrolled<depth - 1>([&](int i) MABN_ALWAYS { terms += terms_at(line + (1 + i) * gap, column); });
+      if constexpr (!ChannelsLast) total += terms;
+      else if (sums) add_to(sums + column, terms.first), add_to(sums + channels + column, terms.second);
     }
-    if (!ChannelsLast && sums && begin < end) {
-      sums[channel] += add_lanes<N>(total.first);
-      sums[channels + channel] += add_lanes<N>(total.second);
-    }
+    if (!ChannelsLast && sums && begin < end)
+      sums[channel] += total.first.total(), sums[channels + channel] += total.second.total();
   };
-  // One line, or with channels last, `depth` of them.
   const auto lines = [&](auto depth, int64_t line) MABN_ALWAYS {
-    const int64_t whole = length - length % kLanes<A>, piece = kLongestSum * kLanes<A>;
-    const int64_t deep = ChannelsLast ? whole : length - length % (depth * kLanes<A>);
-    for (int64_t begin = 0; begin < deep; begin += piece)
-      span(kConstant<kLanes<A>>, depth, line, begin, std::min(begin + piece, deep));
-    if constexpr (!ChannelsLast && depth > 1) span(kConstant<kLanes<A>>, kConstant<1>, line, deep, whole);
-    span(kConstant<1>, kConstant<(ChannelsLast ? depth() : 1)>, line, whole, length);
+    constexpr int N = kLanes<A>;
+    const int64_t wide = length - length % (N * kWidth), whole = length - length % N, piece = kLongestSum * N;
+    for (int64_t begin = 0; begin < wide; begin += piece)
+      span(kConstant<N>, kConstant<kWidth>, depth, line, begin, std::min(begin + piece, wide));
+    span(kConstant<N>, kConstant<1>, depth, line, wide, whole);
+    span(kConstant<1>, kConstant<1>, depth, line, whole, length);
     if (!ChannelsLast && ++channel == channels) channel = 0;
   };
 
-  constexpr int kStep = ChannelsLast ? Depth : 1;
-  int64_t line = tile.begin;
-  for (; line + kStep <= tile.end; line += kStep) lines(kConstant<Depth>, line);
-  if constexpr (kStep > 1)
-    for (; line < tile.end; ++line) lines(kConstant<1>, line);
+  for (int64_t line = tile.begin; line < tile.begin + gap; ++line) lines(kConstant<Depth>, line);
+  if constexpr (Depth > 1)
+    for (int64_t line = tile.begin + Depth * gap; line < tile.end; ++line) lines(kConstant<1>, line);
   finish_streaming();
 }
 
 // Runs `body` on every Site. Returns the sums of its Terms as [domains, 2, channels], if wanted.
-// Outputs must start on a cache line, as torch's fresh tensors do, or `aligned` be false.
 template <class T, class A, int Depth = 1, class Body>
-std::vector<double> sweep(const Problem& problem, bool want_sums, bool aligned, const Body& body) {
+std::vector<double> sweep(const Problem& problem, bool want_sums, bool may_stream, const Body& body) {
   const std::vector<Tile> tiles = cut_tiles(problem, want_sums);
   const int64_t count = tiles.size(), width = 2 * problem.channels;
   const int64_t elements = problem.images * problem.channels * problem.positions;
-  const bool stream = aligned && elements * int64_t{sizeof(T)} >= kStreamBytes &&
+  const bool stream = may_stream && elements * int64_t{sizeof(T)} >= kStreamBytes &&
                       problem.line_length() * sizeof(T) % kCacheLine == 0;
-  const std::unique_ptr<A[]> partial(want_sums ? new A[count * width] : nullptr);
+  const Buffer<A> buffer(want_sums ? count * width : 0);
+  A* const partial = buffer.data();
 
   parallel_for(count, count * kGrain / (elements + 1) + 1, [&](int64_t begin, int64_t end) {
     for (int64_t t = begin; t < end; ++t) {
       A* sums = want_sums ? &partial[t * width] : nullptr;
       if (sums) std::fill_n(sums, width, A(0));
       if (problem.channels_last) sweep_tile<T, A, true, Depth>(problem, tiles[t], stream, sums, body);
-      else sweep_tile<T, A, false, Depth>(problem, tiles[t], stream, sums, body);
+      else sweep_tile<T, A, false, 1>(problem, tiles[t], stream, sums, body);
     }
   });
   if (!want_sums) return {};
@@ -178,9 +119,12 @@ std::vector<double> sweep(const Problem& problem, bool want_sums, bool aligned, 
   return totals;
 }
 
-template <class... Pointers>
-bool on_cache_lines(Pointers... pointers) {
-  return ((reinterpret_cast<uintptr_t>(pointers) % kCacheLine == 0) && ...);
+// Outputs must start on a cache line, as torch's fresh tensors do. Two 16-bit ones at the same place in
+// their pages, which is where a fresh mapping puts them, are slower streamed than not.
+template <class T>
+bool can_stream(const void* first, const void* second = nullptr) {
+  const auto a = reinterpret_cast<uintptr_t>(first), b = reinterpret_cast<uintptr_t>(second);
+  return (a | b) % kCacheLine == 0 && !(sizeof(T) == 2 && a && b && (a - b) % 4096 == 0);
 }
 
 }  // namespace mabn::cpu

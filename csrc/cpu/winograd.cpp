@@ -5,9 +5,9 @@
 // A thread transforms the left factor for a block of tiles. It then takes the right factor a narrow panel
 // at a time, so that neither that nor the product leaves the cache, and no transformed weight is kept.
 #include <algorithm>
-#include <memory>
 #include <vector>
 
+#include "buffer.h"
 #include "convolution.h"
 #include "kernels.h"
 #include "panels.h"
@@ -34,14 +34,13 @@ class Scratch {
   Stack<A> stack(int points, int64_t rows, int64_t row_stride) {
     // An odd number of cache lines keeps the matrices out of each other's cache sets.
     const int64_t lines = (rows * row_stride / kLine + 1) | 1;
-    return {blocks_.emplace_back(new Line[points * lines])[0].values, lines * kLine, row_stride};
+    return {buffers_.emplace_back(points * lines * kLine).data(), lines * kLine, row_stride};
   }
 
-  static constexpr int kLine = kCacheLine / sizeof(A);
+  static constexpr int kLine = Buffer<A>::kLine;
 
  private:
-  struct alignas(kCacheLine) Line { A values[kLine]; };
-  std::vector<std::unique_ptr<Line[]>> blocks_;
+  std::vector<Buffer<A>> buffers_;
 };
 
 // A block's tiles and a panel's first channel. `fresh` if this thread has yet to transform the block.

@@ -70,7 +70,11 @@ ARCHITECTURES = {
         IMAGES,
         (4, 7, 4),
     ),
-    "timm_norm_act": (lambda: timm.create_model("mobilenetv3_small_050", num_classes=3), IMAGES, (0, 5, 29)),
+    "timm_norm_act": (
+        lambda: timm.create_model("mobilenetv3_small_050", num_classes=3),
+        (12, 3, 32, 32),  # its planes end 1x1, and statistics of four values amplify rounding a thousandfold
+        (0, 5, 29),
+    ),
 }
 
 

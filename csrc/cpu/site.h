@@ -1,0 +1,129 @@
+// What a kernel's body sees: a few neighbouring vectors of one line.
+//
+// Taking several at once shares out the tests for absent tensors, which would cost as much as the arithmetic.
+#pragma once
+
+#include "../common/formulas.h"
+#include "simd.h"
+
+namespace mabn::cpu {
+
+template <class V, int K>
+struct Bundle {
+  V parts[K];
+
+  static MABN_INLINE Bundle of(const auto& part) {
+    Bundle result;
+    unrolled<K>([&](int k) MABN_ALWAYS { result.parts[k] = part(k); });
+    return result;
+  }
+
+  MABN_INLINE Bundle operator+(Bundle b) const { return of([&](int k) MABN_ALWAYS { return parts[k] + b.parts[k]; }); }
+  MABN_INLINE Bundle operator-(Bundle b) const { return of([&](int k) MABN_ALWAYS { return parts[k] - b.parts[k]; }); }
+  MABN_INLINE Bundle operator*(Bundle b) const { return of([&](int k) MABN_ALWAYS { return parts[k] * b.parts[k]; }); }
+
+  MABN_INLINE auto total() const {
+    V sum = parts[0];
+    for (int k = 1; k < K; ++k) sum += parts[k];
+    return add_lanes<sizeof sum / sizeof sum[0]>(sum);
+  }
+};
+
+template <int K>
+MABN_INLINE auto bundle(const auto& part) {
+  return Bundle<decltype(part(0)), K>::of(part);
+}
+
+// K vectors of N elements, stored as T and computed in A.
+template <class T, class A, int N, int K, bool ChannelsLast>
+struct Site {
+  using V = Vector<A, N>;
+  using Values = Bundle<V, K>;
+  static constexpr int kMaskBytes = (N * K + 7) / 8, kAheadBytes = 4096;
+
+  int64_t line_start, mask_start, column, entry;
+  bool stream;
+
+  MABN_INLINE Values read(const void* from) const {
+    if (!from) return {};
+    const T* at = static_cast<const T*>(from) + line_start + column;
+    // Widening takes so many instructions a byte that the CPU can't look far enough ahead by itself.
+    if constexpr (sizeof(A) > sizeof(T))
+      for (size_t i = 0; i < N * K; i += kCacheLine / sizeof(T)) __builtin_prefetch(at + i + kAheadBytes / sizeof(T));
+    return bundle<K>([&](int k) MABN_ALWAYS { return widen<A, N>(load<N>(at + k * N)); });
+  }
+
+  MABN_INLINE void write(void* to, Values values) const {
+    if constexpr (std::is_same_v<T, BFloat16>)
+      store_bfloat(to, [&](int k) MABN_ALWAYS { return rounded_for_bfloat<N>(values.parts[k]); });
+    else if constexpr (std::is_same_v<T, Float16>)
+      store(to, bundle<K>([&](int k) MABN_ALWAYS { return to_half<N>(values.parts[k]); }));
+    else
+      store(to, values);
+  }
+
+  // For values that were read as T, and so need no rounding.
+  MABN_INLINE void write_exact(void* to, Values values) const {
+    if constexpr (!std::is_same_v<T, BFloat16>) write(to, values);
+    else store_bfloat(to, [&](int k) MABN_ALWAYS { return (Vector<uint32_t, N>)values.parts[k]; });
+  }
+
+  // From a dense [domains, channels] array.
+  MABN_INLINE Values coefficient(const A* table) const {
+    return bundle<K>([&](int k) MABN_ALWAYS {
+      return ChannelsLast ? load_raw<V>(table + entry + column + k * N) : table[entry] - V{};
+    });
+  }
+
+  MABN_INLINE Values masked(const uint8_t* mask, Values values) const {
+    if (!mask) return values;
+    uint32_t bits = 0;
+    std::memcpy(&bits, mask + mask_start + (column >> 3), kMaskBytes);
+    bits >>= first_bit();
+    return bundle<K>([&](int k) MABN_ALWAYS { return keep_where<N>(bits, k * N, values.parts[k]); });
+  }
+
+  // Also writes the mask, if there is one.
+  MABN_INLINE Values relu(Values z, uint8_t* mask) const {
+    uint32_t bits = 0;
+    const Values y = bundle<K>([&](int k) MABN_ALWAYS {
+      const auto keep = ~is_clipped(z.parts[k]);
+      bits |= to_bits<N>(keep) << k * N;
+      return (V)((decltype(keep))z.parts[k] & keep);
+    });
+    if (mask) {
+      uint8_t* byte = mask + mask_start + (column >> 3);
+      if (first_bit()) bits = *byte | bits << first_bit();
+      std::memcpy(byte, &bits, kMaskBytes);
+    }
+    return y;
+  }
+
+ private:
+  MABN_INLINE int first_bit() const { return N * K < 8 ? column & 7 : 0; }
+
+  // Stores the upper half of each lane.
+  MABN_INLINE void store_bfloat(void* to, const auto& bits) const {
+    if constexpr (K % 2 == 0)
+      store(to, bundle<K / 2>([&](int k) MABN_ALWAYS { return high_halves<N>(bits(2 * k), bits(2 * k + 1)); }));
+    else
+      store(to, bundle<K>([&](int k) MABN_ALWAYS { return low_halves<N>(bits(k) >> 16); }));
+  }
+
+  template <class Part, int Count>
+  MABN_INLINE void store(void* to, Bundle<Part, Count> stored) const {
+    T* at = static_cast<T*>(to) + line_start + column;
+    if (stream) unrolled<Count>([&](int k) MABN_ALWAYS { store_raw(at + k * N * K / Count, stored.parts[k], true); });
+    else unrolled<Count>([&](int k) MABN_ALWAYS { store_raw(at + k * N * K / Count, stored.parts[k], false); });
+  }
+};
+
+// What a body adds to its channel's two sums.
+template <class Values>
+struct Terms {
+  Values first, second;
+
+  MABN_INLINE void operator+=(Terms other) { first = first + other.first, second = second + other.second; }
+};
+
+}  // namespace mabn::cpu
