@@ -121,9 +121,16 @@ class FrozenBatchNormGrad(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[MaybeTensor, ...]) -> None:
-        *tensors, ctx.plan, _ = inputs
+        dy, x, *tensors, ctx.plan, _ = inputs
+        dx, dresidual = output[:2]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
+        if dresidual is not None:  # it is all that counts of dy, and a shortcut's batch norm keeps it anyway
+            dy = dresidual
+        elif (
+            dx is None and x is not None and not ctx.needs_input_grad[1]
+        ):  # a first layer needs only its shape
+            dy = x
+        ctx.save_for_backward(dy, x, *tensors)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: MaybeTensor) -> tuple[MaybeTensor, ...]:

@@ -69,3 +69,28 @@ def test_third_order(device, layout):
         return torch.autograd.grad(y.pow(3).sum(), (x, residual, weight, bias), create_graph=True)
 
     check(gradients, leaves(device, layout))
+
+
+def test_the_second_order_keeps_one_gradient_for_a_sum_of_two_layers_and_none_for_a_first_layer(device):
+    image, _, weight, bias = leaves(device, "channels_last")
+    mean, var = torch.rand(2, 11, dtype=torch.float64, device=device) + 0.5
+    image, saved = image.detach(), {}
+
+    def loss(weight, bias):
+        stem = frozen_batch_norm(image, mean, var, weight[0], bias[0], activation="relu")
+        shortcut = frozen_batch_norm(stem * 2, mean, var, weight[1], bias[1])
+        return (
+            frozen_batch_norm(stem * 3, mean, var, weight[2], bias[2], None, shortcut, "relu").square().sum()
+        )
+
+    def keep(tensor):
+        if tensor.shape == image.shape and tensor.is_floating_point():
+            saved[tensor.data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        value = loss(weight, bias)
+        before = len(saved)
+        torch.autograd.grad(value, (weight, bias), create_graph=True)
+    assert len(saved) - before == 2  # the other is the loss's own
+    check(loss, (weight, bias))
