@@ -1,6 +1,7 @@
 """The CPU's counterpart of a graph's static memory pool."""
 
 import ctypes
+import os
 import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
@@ -15,3 +16,5 @@ def reuse_freed_memory() -> None:
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        # torch then asks for huge pages, and aligns large tensors so that the heap fragments less.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
