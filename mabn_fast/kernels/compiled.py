@@ -23,6 +23,7 @@ _SCHEMAS = {
     "Tensor(a!)? d_dy, Tensor(b!)? d_x, Tensor(c!)? d_weight",
     "statistics": f"Tensor x, {_PROBLEM}, Tensor(a!) mean, Tensor(b!) var",
 }
+_LARGE_BYTES, _SPARE_BYTES = 1 << 20, 8 << 10  # the spare exceeds an alignment of one page
 
 
 def _dense(problem: Problem, t: Tensor) -> Tensor:
@@ -46,6 +47,17 @@ def _rows(*tables: MaybeTensor) -> list[MaybeTensor]:
 def _lines(problem: Problem, like: Tensor) -> tuple[int, int]:
     images, channels, positions = like.shape[0], like.shape[1], math.prod(like.shape[2:])
     return (images * positions, channels) if problem.channels_last else (images * channels, positions)
+
+
+def _new_activation(like: Tensor) -> Tensor:
+    """Ours are soon freed, between tensors of the same size that are kept.
+
+    glibc can't fit an aligned block into a hole of just its size, so they leave a larger one.
+    """
+    if type(like) is not Tensor or not like.is_cpu or like.nbytes < _LARGE_BYTES:
+        return torch.empty_like(like)
+    roomy = like.new_empty(like.numel() + _SPARE_BYTES // like.element_size())
+    return roomy.as_strided_(like.shape, like.stride())
 
 
 def _new_sums(problem: Problem, like: Tensor) -> Tensor:
@@ -76,7 +88,7 @@ class Compiled:
         want_mask: bool,
     ) -> tuple[Tensor, MaybeTensor]:
         x = _dense(problem, x)
-        y, mask = torch.empty_like(x), None
+        y, mask = _new_activation(x), None
         if want_mask:
             lines, length = _lines(problem, x)
             mask = x.new_empty((lines, (length + 7) // 8), dtype=torch.uint8)
@@ -97,8 +109,8 @@ class Compiled:
     ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
         dy = _dense(problem, dy)
         results = (
-            torch.empty_like(dy) if want[0] else None,
-            torch.empty_like(dy) if want[1] else None,
+            _new_activation(dy) if want[0] else None,
+            _new_activation(dy) if want[1] else None,
             _new_sums(problem, dy) if want[2] else None,
             _new_sums(problem, dy) if want[2] else None,
         )
@@ -118,8 +130,8 @@ class Compiled:
     ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
         dy = _dense(problem, dy)
         results = (
-            torch.empty_like(dy) if want[0] else None,
-            torch.empty_like(dy) if want[1] else None,
+            _new_activation(dy) if want[0] else None,
+            _new_activation(dy) if want[1] else None,
             _new_sums(problem, dy) if want[2] else None,
         )
         x, u, v = _all_dense(problem, x, *cotangents[:2])
