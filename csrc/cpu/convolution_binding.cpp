@@ -3,6 +3,9 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
+#include <vector>
+
 #include "convolution.h"
 
 namespace mabn::cpu {

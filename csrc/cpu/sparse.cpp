@@ -4,10 +4,11 @@
 // A thread takes a block of pixels and a group of outputs, and adds up their product a chunk at a time (chunk.h).
 #include <algorithm>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "chunk.h"
-#include "kernels.h"
+#include "sharing.h"
 
 namespace mabn::cpu {
 namespace {
@@ -115,13 +116,14 @@ template <class A>
 void launch(const ConvolveSparse& job, Walk down, Walk across) {
   const int64_t pixels = job.images * down.count * across.count, blocks = (pixels + kBlockPixels - 1) / kBlockPixels;
   const int64_t width = Chunk<A>::kWidth, groups = (job.outputs + width - 1) / width;
-  parallel_for(blocks * groups, 1, [&](int64_t begin, int64_t end) {
+  share_out(blocks * groups, [&](const auto& for_each) {
     const auto worker = std::make_unique<Worker<A>>(job, down, across);
-    for (int64_t item = begin; item < end; ++item) {
+    int64_t held = -1;
+    for_each([&](int64_t item) {
       const int64_t block = item / groups, first = pixels * block / blocks;
-      if (item == begin || item % groups == 0) worker->take_block(first, pixels * (block + 1) / blocks - first);
+      if (std::exchange(held, block) != block) worker->take_block(first, pixels * (block + 1) / blocks - first);
       worker->compute_group(item % groups * width);
-    }
+    });
   });
 }
 

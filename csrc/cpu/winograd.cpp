@@ -5,12 +5,13 @@
 // A thread transforms the left factor for a block of tiles. It then takes the right factor a narrow panel
 // at a time, so that neither that nor the product leaves the cache, and no transformed weight is kept.
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "buffer.h"
 #include "convolution.h"
-#include "kernels.h"
 #include "panels.h"
+#include "sharing.h"
 #include "toom_cook.h"
 
 namespace mabn::cpu {
@@ -43,10 +44,9 @@ class Scratch {
   std::vector<Buffer<A>> buffers_;
 };
 
-// A block's tiles and a panel's first channel. `fresh` if this thread has yet to transform the block.
+// A block's tiles and a panel's first channel.
 struct Item {
   int64_t block, first_tile, tiles, channel;
-  bool fresh;
 };
 
 template <class A, int M>
@@ -59,10 +59,10 @@ struct Winograd {
   const int64_t down = shape.tiles_down(), across = shape.tiles_across();
   const int64_t tiles = shape.tiles(), blocks = shape.blocks(), longest = (tiles + blocks - 1) / blocks;
 
-  Item item(int64_t index, int64_t channels, bool first_of_thread) const {
+  Item item(int64_t index, int64_t channels) const {
     const int64_t block = index / (channels / kWidth), channel = index % (channels / kWidth) * kWidth;
     const int64_t first = tiles * block / blocks;
-    return {block, first, tiles * (block + 1) / blocks - first, channel, first_of_thread || channel == 0};
+    return {block, first, tiles * (block + 1) / blocks - first, channel};
   }
 
   // The square of pixels centred on a tile. Those outside the image point to `outside`.
@@ -123,34 +123,38 @@ struct Winograd {
           [&](int i, int j, V v) MABN_ALWAYS { store_raw(to[i][j] + lane, v, false); });
   }
 
-  void compute(const Convolve& job, int64_t begin, int64_t end) const {
+  void compute(const Convolve& job, const auto& for_each) const {
     Scratch<A> scratch;
     const Stack<A> left = scratch.stack(kPoints, longest, shape.inputs);
     const Stack<A> right = scratch.stack(kPoints, shape.inputs, kWidth);
     const Stack<A> products = scratch.stack(kPoints, longest, kWidth);
     const A* x = static_cast<const A*>(job.x);
     A *y = static_cast<A*>(job.y), discarded[kWidth];
-    for (int64_t index = begin; index < end; ++index) {
-      const Item at = item(index, shape.outputs, index == begin);
-      if (at.fresh) transform_tiles<kMatrices.inputs>(x, shape.inputs, shape.inputs, at, left);
+    int64_t held = -1;  // the block in `left`
+    for_each([&](int64_t index) {
+      const Item at = item(index, shape.outputs);
+      if (std::exchange(held, at.block) != at.block)
+        transform_tiles<kMatrices.inputs>(x, shape.inputs, shape.inputs, at, left);
       transform_filters(job.weight, job.flipped, at, right);
       for (int p = 0; p < kPoints; ++p)
         multiply(left.at(p, 0), left.row_stride, 1, right.at(p, 0), products.at(p, 0), at.tiles, shape.inputs);
       for (int64_t t = 0; t < at.tiles; ++t)
         transform_back<kMatrices.outputs>(products, t,
                                           pixels<M>(y + at.channel, shape.outputs, at.first_tile + t, discarded));
-    }
+    });
   }
 
-  void compute(const Correlate& job, int64_t begin, int64_t end) const {
+  void compute(const Correlate& job, const auto& for_each) const {
     Scratch<A> scratch;
     const Stack<A> left = scratch.stack(kPoints, longest, shape.outputs + scratch.kLine);  // read down its columns
     const Stack<A> right = scratch.stack(kPoints, longest, kWidth);
     const Stack<A> products = scratch.stack(kPoints, kFiltersAtOnce, kWidth);
     const A *x = static_cast<const A*>(job.x), *dy = static_cast<const A*>(job.dy);
-    for (int64_t index = begin; index < end; ++index) {
-      const Item at = item(index, shape.inputs, index == begin);
-      if (at.fresh) transform_tiles<kMatrices.outputs>(dy, shape.outputs, shape.outputs, at, left);
+    int64_t held = -1;  // the block in `left`
+    for_each([&](int64_t index) {
+      const Item at = item(index, shape.inputs);
+      if (std::exchange(held, at.block) != at.block)
+        transform_tiles<kMatrices.outputs>(dy, shape.outputs, shape.outputs, at, left);
       transform_tiles<kMatrices.inputs>(x + at.channel, shape.inputs, kWidth, at, right);
       A* share = static_cast<A*>(job.shares) + at.block * shape.outputs * 9 * shape.inputs + at.channel;
       for (int64_t first = 0; first < shape.outputs; first += kFiltersAtOnce) {
@@ -163,7 +167,7 @@ struct Winograd {
           transform_back<kMatrices.filters>(products, k, taps);
         }
       }
-    }
+    });
   }
 };
 
@@ -171,9 +175,9 @@ struct Winograd {
 template <class A, class Job>
 void launch(const Job& job, int64_t channels) {
   const Tiling& shape = job.shape;
-  parallel_for(shape.blocks() * channels / kPanel<A>, 1, [&](int64_t begin, int64_t end) {
-    if (shape.tile == 3) Winograd<A, 3>{shape}.compute(job, begin, end);
-    else Winograd<A, 4>{shape}.compute(job, begin, end);
+  share_out(shape.blocks() * channels / kPanel<A>, [&](const auto& for_each) {
+    if (shape.tile == 3) Winograd<A, 3>{shape}.compute(job, for_each);
+    else Winograd<A, 4>{shape}.compute(job, for_each);
   });
 }
 
