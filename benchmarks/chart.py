@@ -13,6 +13,9 @@ from matplotlib.figure import Figure
 BARS = {
     "BN + add + ReLU": "BN + add + ReLU, forward and backward",
     "3x3 convolutions, forward and backward, trained": "3x3 convolutions, with both gradients",
+    "1x1 and strided convolutions, forward and backward, frozen weights, 50%": (
+        "1x1 and strided convolutions, on 50% zeros"
+    ),
     "InvarNorm step": "InvarNorm step, ResNet-18",
     "Adapting ResNet-18": "Adapting ResNet-18 to 64 domains",
     "ResNet-50 meta-step, freed": "Second-order meta-step, ResNet-50",
@@ -28,7 +31,7 @@ def main(table, picture):
     ]
 
     with matplotlib.rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": ""}):
-        figure = Figure(figsize=(7.5, 2.4), layout="constrained")
+        figure = Figure(figsize=(7.5, 2.7), layout="constrained")
         axes = figure.subplots()
         axes.bar_label(axes.barh(list(BARS.values()), gains, 0.65, color="#0072B2"), fmt="%.1fx", padding=3)
         axes.axvline(1, color="#D55E00", linewidth=1)

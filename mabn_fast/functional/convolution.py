@@ -27,7 +27,8 @@ def fast_convolution(
         and x.shape[1] == weight.shape[1]
         and (bias is None or bias.shape == weight.shape[:1])
         and len(stride) == len(padding) == 2
-        and min(stride) > 0 <= min(padding)
+        and min(stride) > 0
+        and min(padding) >= 0
         and not torch.is_autocast_enabled("cpu")
     ):
         return None
@@ -39,7 +40,7 @@ def fast_convolution(
     if (kernels := faster_than(stock, backend.variant, channels_last)) is None:
         return None
     y = _gradient_in(DY, x, weight, None, kernels)
-    return y if bias is None else y.add_(bias[:, None, None])
+    return y if bias is None else y + bias[:, None, None]  # in place would break selective checkpointing
 
 
 def _is_plain(t: Tensor, dtype: torch.dtype) -> bool:

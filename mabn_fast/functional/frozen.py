@@ -126,10 +126,8 @@ class FrozenBatchNormGrad(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if dresidual is not None:  # it is all that counts of dy, and a shortcut's batch norm keeps it anyway
             dy = dresidual
-        elif (
-            dx is None and x is not None and not ctx.needs_input_grad[1]
-        ):  # a first layer needs only its shape
-            dy = x
+        elif dx is None and x is not None and not ctx.needs_input_grad[1]:
+            dy = x  # a first layer needs only dy's shape
         ctx.save_for_backward(dy, x, *tensors)
 
     @staticmethod

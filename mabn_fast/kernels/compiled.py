@@ -57,7 +57,7 @@ def _new_activation(like: Tensor) -> Tensor:
     if type(like) is not Tensor or not like.is_cpu or like.nbytes < _LARGE_BYTES:
         return torch.empty_like(like)
     roomy = like.new_empty(like.numel() + _SPARE_BYTES // like.element_size())
-    return roomy.as_strided_(like.shape, like.stride())
+    return roomy.as_strided(like.shape, like.stride()).detach()  # a view could not be changed in place
 
 
 def _new_sums(problem: Problem, like: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _CHANNEL_STEP, _FEWEST_CHANNELS = 32, 64
 # Measured on an AVX2 EPYC. The costs are in multiplications for each pair of channels.
 _FILTER_COST, _TRANSFORM_COST = 300, 16
 _FEWEST_PIXELS, _FEWEST_PRODUCTS = 4, 1 << 23
-_SPARSE_VARIANTS = ("avx2",)  # the others are built and tested, but have been neither tuned nor timed
+_SPARSE_VARIANTS = ("avx2",)  # it has been neither tuned nor timed on the others
 
 
 class Stock(NamedTuple):
@@ -66,8 +66,8 @@ class Kernels(ABC):
     @abstractmethod
     def transpose(self, dy: Tensor, weight: Tensor) -> Tensor: ...
 
-    def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
-        return self.stock.correlate(x, dy)
+    @abstractmethod
+    def correlate(self, x: Tensor, dy: Tensor) -> Tensor: ...
 
     def _pixels(self, images: Tensor) -> Tensor:
         """A dense [N, H, W, C]."""
@@ -113,6 +113,10 @@ class Sparse(Kernels):
 
     def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
         return self._run(dy, weight.transpose(0, 1), True, self.stock.x_shape[2:])
+
+    def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
+        layout = torch.channels_last if self._channels_last else torch.contiguous_format
+        return self.stock.correlate(x, dy).contiguous(memory_format=layout)
 
     def _run(self, images: Tensor, weight: Tensor, transposed: bool, size: tuple[int, ...]) -> Tensor:
         options = transposed, size, self.stock.stride, self.stock.padding

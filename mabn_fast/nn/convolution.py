@@ -32,19 +32,19 @@ def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) ->
         x.shape[0] == 1
         and weight.numel() >= _LARGE_WEIGHT
         and (dilation, groups) == ((1, 1), 1)
-        and x.shape[2] * x.shape[3] <= _FEW_OUTPUTS * stride[0] * stride[1]
+        and x.shape[2] * x.shape[3] <= _FEW_OUTPUTS * stride[0] * stride[-1]
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
     ):
         return torch.ops.aten.thnn_conv2d.default(x, weight, weight.shape[2:], bias, stride, padding)
-    return _STOCK[len(stride)](x, weight, bias, *options)
+    return _STOCK[weight.dim() - 2](x, weight, bias, *options)
 
 
 def _transposed(dy: Tensor, weight: Tensor, geometry: _Geometry) -> Tensor:
     stand_in = dy.new_empty_strided(geometry.input_shape, geometry.input_strides)  # its values aren't read
     stride, padding, dilation, groups = geometry.options
-    options = stride, padding, dilation, False, [0] * len(stride), groups
+    options = stride, padding, dilation, False, [0] * (weight.dim() - 2), groups
     return torch.ops.aten.convolution_backward.default(
         dy, stand_in, weight, None, *options, [True, False, False]
     )[0]

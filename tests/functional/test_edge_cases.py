@@ -200,7 +200,9 @@ def test_third_order_through_batch_statistics(device):
 
 @both_statistics
 @pytest.mark.parametrize("activation", [None, "relu"])
-def test_the_output_may_be_changed_in_place(device, statistics, activation):
+@pytest.mark.parametrize("spare_room_from", [0, 1 << 20])
+def test_the_output_may_be_changed_in_place(device, statistics, activation, spare_room_from, monkeypatch):
+    monkeypatch.setattr("mabn_fast.kernels.compiled._LARGE_BYTES", spare_room_from)
     inputs = leaves(device)
 
     def run(function):

@@ -1,6 +1,7 @@
 """Converted layers on the CPU's own convolution kernels, against stock PyTorch in float64."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from mabn_fast import convert
 from mabn_fast.functional.arguments import has_channels_last_strides
@@ -86,7 +88,8 @@ def test_a_layer_to_the_third_order(layers, layout, weight_layout, frozen):
 
 @pytest.mark.parametrize("images", [3, 30], ids=["one block", "two blocks"])
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 2, 1), (2, 0, 3, 1)], ids=str)
-def test_results_have_torchs_layout_and_may_change_in_place(layers, order, images):
+@pytest.mark.parametrize("weight_layout", LAYOUTS)
+def test_results_have_torchs_layout_and_may_change_in_place(layers, weight_layout, order, images):
     x = torch.empty_permuted((images, 64, 8, 7), order, dtype=torch.float64).normal_()
 
     def results(layer):
@@ -94,7 +97,7 @@ def test_results_have_torchs_layout_and_may_change_in_place(layers, order, image
         (dweight,) = torch.autograd.grad(y.square().sum(), layer.weight, create_graph=True)
         return y.stride(), dweight.mul_(2).squeeze().stride()
 
-    ours, expected = map(results, layers(torch.contiguous_format))
+    ours, expected = map(results, layers(weight_layout))
     assert ours == expected
 
 
@@ -122,6 +125,22 @@ def test_layouts_are_told_apart_as_torch_does(data, shape):
     x = torch.empty_permuted(shape, data.draw(st.permutations(range(len(shape)))))
     x = x[..., :: data.draw(st.integers(1, 2))]
     assert has_channels_last_strides(x) == (suggest_memory_format(x) != torch.contiguous_format)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("options", [{"stride": (2,)}, {"padding": (1,)}, {"dilation": (1,)}], ids=str)
+def test_one_number_in_a_tuple_serves_both_axes(layers, options, frozen):
+    x = inputs()
+    outputs = [layer.requires_grad_(not frozen)(x) for layer in layers(**options)]
+    assert_close(*[(y, torch.autograd.grad(y.square().sum(), x)) for y in outputs])
+
+
+def test_selective_checkpointing_that_saves_everything(layers):
+    x = torch.randn(4, 64, 40, 40, dtype=torch.float64, requires_grad=True)  # results of over 1 MB
+    contexts = partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+    stock = nn.Sequential(layers()[1], nn.BatchNorm2d(96).double(), nn.ReLU()).eval()
+    outputs = [checkpoint(m, x, use_reentrant=False, context_fn=contexts) for m in (convert(stock), stock)]
+    assert_close(*[torch.autograd.grad(y.square().sum(), x) for y in outputs])
 
 
 def test_fake_mode_on_real_tensors(layers):
