@@ -50,7 +50,7 @@ template <class T, class A = Wide<T>>
 void compute(const Forward& job) {
   const Coefficients<A> k(job.problem, job.norm, {}, job.bias);
   const A *mean = k.mean, *scale = k.scale, *bias = k.shift;
-  sweep<T, A>(job.problem, false, can_stream<T>(job.y), [=] BODY(at) {
+  sweep<T, A>(job.problem, false, on_cache_lines(job.y), [=] BODY(at) {
     auto z = normalised(at.read(job.x) - at.coefficient(mean), at.coefficient(scale), at.coefficient(bias));
     if (job.residual) z = z + at.read(job.residual);
     at.write(job.y, job.relu ? at.relu(z, job.mask) : z);
@@ -65,7 +65,7 @@ void compute(const Backward& job) {
   const Coefficients<A> k(job.problem, job.norm, job.p, job.q);
   const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift;
   const bool shifted = job.p.data || job.q.data;
-  const auto totals = sweep<T, A>(job.problem, job.dweight, can_stream<T>(job.dx, job.dresidual), [=] BODY(at) {
+  const auto totals = sweep<T, A>(job.problem, job.dweight, on_cache_lines(job.dx, job.dresidual), [=] BODY(at) {
     const auto g = at.masked(job.mask, at.read(job.dy));
     const auto centred = at.read(job.x) - at.coefficient(mean);
     const auto sloped = job.p.data ? centred : decltype(centred){};  // or an infinite x gives 0 * inf
@@ -87,7 +87,7 @@ template <class T, class A = Wide<T>>
 void compute(const DoubleBackward& job) {
   const Coefficients<A> k(job.problem, job.norm, job.p, job.q);
   const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift;
-  const auto totals = sweep<T, A>(job.problem, job.d_weight, can_stream<T>(job.d_dy, job.d_x), [=] BODY(at) {
+  const auto totals = sweep<T, A>(job.problem, job.d_weight, on_cache_lines(job.d_dy, job.d_x), [=] BODY(at) {
     const auto g = at.masked(job.mask, at.read(job.dy)), u = at.read(job.u);
     if (job.d_dy) {
       const auto centred = at.read(job.p.data ? job.x : nullptr) - at.coefficient(mean);

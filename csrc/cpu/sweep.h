@@ -91,12 +91,13 @@ void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, co
 }
 
 // Runs `body` on every Site. Returns the sums of its Terms as [domains, 2, channels], if wanted.
+// Outputs must start on a cache line, as torch's fresh tensors do, or `aligned` be false.
 template <class T, class A, int Depth = 1, class Body>
-std::vector<double> sweep(const Problem& problem, bool want_sums, bool may_stream, const Body& body) {
+std::vector<double> sweep(const Problem& problem, bool want_sums, bool aligned, const Body& body) {
   const std::vector<Tile> tiles = cut_tiles(problem, want_sums);
   const int64_t count = tiles.size(), width = 2 * problem.channels;
   const int64_t elements = problem.images * problem.channels * problem.positions;
-  const bool stream = may_stream && elements * int64_t{sizeof(T)} >= kStreamBytes &&
+  const bool stream = aligned && elements * int64_t{sizeof(T)} >= kStreamBytes &&
                       problem.line_length() * sizeof(T) % kCacheLine == 0;
   const Buffer<A> buffer(want_sums ? count * width : 0);
   A* const partial = buffer.data();
@@ -119,12 +120,9 @@ std::vector<double> sweep(const Problem& problem, bool want_sums, bool may_strea
   return totals;
 }
 
-// Outputs must start on a cache line, as torch's fresh tensors do. Two 16-bit ones at the same place in
-// their pages, which is where a fresh mapping puts them, are slower streamed than not.
-template <class T>
-bool can_stream(const void* first, const void* second = nullptr) {
-  const auto a = reinterpret_cast<uintptr_t>(first), b = reinterpret_cast<uintptr_t>(second);
-  return (a | b) % kCacheLine == 0 && !(sizeof(T) == 2 && a && b && (a - b) % 4096 == 0);
+template <class... Pointers>
+bool on_cache_lines(Pointers... pointers) {
+  return ((reinterpret_cast<uintptr_t>(pointers) % kCacheLine == 0) && ...);
 }
 
 }  // namespace mabn::cpu

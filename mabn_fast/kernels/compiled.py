@@ -23,7 +23,7 @@ _SCHEMAS = {
     "Tensor(a!)? d_dy, Tensor(b!)? d_x, Tensor(c!)? d_weight",
     "statistics": f"Tensor x, {_PROBLEM}, Tensor(a!) mean, Tensor(b!) var",
 }
-_LARGE_BYTES, _SPARE_BYTES = 1 << 20, 8 << 10  # the spare exceeds an alignment of one page
+_LARGE_BYTES, _PAGE_BYTES = 1 << 20, 4096
 
 
 def _dense(problem: Problem, t: Tensor) -> Tensor:
@@ -49,15 +49,18 @@ def _lines(problem: Problem, like: Tensor) -> tuple[int, int]:
     return (images * positions, channels) if problem.channels_last else (images * channels, positions)
 
 
-def _new_activation(like: Tensor) -> Tensor:
-    """Ours are soon freed, between tensors of the same size that are kept.
+def _new_activation(like: Tensor, is_second: bool = False) -> Tensor:
+    """A large one on a CPU gets spare room, for two reasons.
 
-    glibc can't fit an aligned block into a hole of just its size, so they leave a larger one.
+    It is soon freed, between tensors of its size that are kept, and glibc can't fit an aligned block into
+    a hole of just that size. And a kernel's two outputs stream faster to different places in their pages.
     """
     if type(like) is not Tensor or not like.is_cpu or like.nbytes < _LARGE_BYTES:
         return torch.empty_like(like)
-    roomy = like.new_empty(like.numel() + _SPARE_BYTES // like.element_size())
-    return roomy.as_strided(like.shape, like.stride()).detach()  # a view could not be changed in place
+    page = _PAGE_BYTES // like.element_size()
+    roomy = like.new_empty(like.numel() + 2 * page)
+    # Detached, because autograd forbids changing a view in place.
+    return roomy.as_strided(like.shape, like.stride(), page // 2 if is_second else 0).detach()
 
 
 def _new_sums(problem: Problem, like: Tensor) -> Tensor:
@@ -110,7 +113,7 @@ class Compiled:
         dy = _dense(problem, dy)
         results = (
             _new_activation(dy) if want[0] else None,
-            _new_activation(dy) if want[1] else None,
+            _new_activation(dy, is_second=True) if want[1] else None,
             _new_sums(problem, dy) if want[2] else None,
             _new_sums(problem, dy) if want[2] else None,
         )
@@ -131,7 +134,7 @@ class Compiled:
         dy = _dense(problem, dy)
         results = (
             _new_activation(dy) if want[0] else None,
-            _new_activation(dy) if want[1] else None,
+            _new_activation(dy, is_second=True) if want[1] else None,
             _new_sums(problem, dy) if want[2] else None,
         )
         x, u, v = _all_dense(problem, x, *cotangents[:2])
