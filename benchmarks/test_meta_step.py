@@ -1,6 +1,7 @@
 """The second-order meta-step of meta_step.py: time, memory, and the distance to its floor."""
 
 import json
+import os
 import subprocess
 import sys
 import timeit
@@ -105,7 +106,8 @@ def faster_stock_layout(device):
 
 def in_fresh_process(side, layout, quick):
     command = [sys.executable, meta_step.__file__, side, layout, "quick" if quick else "full"]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    untuned = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "THP_"))}
+    return json.loads(subprocess.run(command, env=untuned, capture_output=True, check=True).stdout)
 
 
 def record_memory(record, ours, stock):
