@@ -47,9 +47,7 @@ struct Site {
   MABN_INLINE Values read(const void* from) const {
     if (!from) return {};
     const T* at = static_cast<const T*>(from) + line_start + column;
-    // Widening takes so many instructions a byte that the CPU can't look far enough ahead by itself.
-    if constexpr (sizeof(A) > sizeof(T))
-      for (size_t i = 0; i < N * K; i += kCacheLine / sizeof(T)) __builtin_prefetch(at + i + kAheadBytes / sizeof(T));
+    prefetch_past(at);
     return bundle<K>([&](int k) MABN_ALWAYS { return widen<A, N>(load<N>(at + k * N)); });
   }
 
@@ -102,6 +100,12 @@ struct Site {
  private:
   MABN_INLINE int first_bit() const { return N * K < 8 ? column & 7 : 0; }
 
+  // A Xeon doesn't look far enough ahead by itself. Nor does an EPYC, if widening takes many instructions a byte.
+  static MABN_INLINE void prefetch_past(const T* at) {
+    if constexpr (kVectorBytes == 64 || sizeof(A) > sizeof(T))
+      for (size_t i = 0; i < N * K; i += kCacheLine / sizeof(T)) __builtin_prefetch(at + i + kAheadBytes / sizeof(T));
+  }
+
   // Stores the upper half of each lane.
   MABN_INLINE void store_bfloat(void* to, const auto& bits) const {
     if constexpr (K % 2 == 0)
@@ -113,6 +117,7 @@ struct Site {
   template <class Part, int Count>
   MABN_INLINE void store(void* to, Bundle<Part, Count> stored) const {
     T* at = static_cast<T*>(to) + line_start + column;
+    if (!stream && kVectorBytes == 64) prefetch_past(at);
     if (stream) unrolled<Count>([&](int k) MABN_ALWAYS { store_raw(at + k * N * K / Count, stored.parts[k], true); });
     else unrolled<Count>([&](int k) MABN_ALWAYS { store_raw(at + k * N * K / Count, stored.parts[k], false); });
   }

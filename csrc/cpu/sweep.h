@@ -14,13 +14,16 @@
 
 namespace mabn::cpu {
 
-constexpr int64_t kTiles = 64;             // enough to balance the threads, with few partial sums
-constexpr int64_t kLongestSum = 512;       // terms that one fp32 lane adds before its sum is set aside
-constexpr int64_t kGrain = 1 << 15;        // elements below which a second thread doesn't pay
-constexpr int64_t kStreamBytes = 8 << 20;  // outputs this large would leave the cache before their next use
+constexpr int64_t kTiles = 64;        // enough to balance the threads, with few partial sums
+constexpr int64_t kLongestSum = 512;  // terms that one fp32 lane adds before its sum is set aside
+constexpr int64_t kGrain = 1 << 15;   // elements below which a second thread doesn't pay
+
+// Outputs this large would leave the cache before their next use. Measured on a Xeon and on an EPYC.
+constexpr int64_t kStreamBytes = (kVectorBytes == 64 ? 4 : 8) << 20;
 
 // Vectors in a site. They fill a cache line even in 16 bits: streaming to parts of two lines can be ten times slower.
-constexpr int kWidth = kVectorBytes == 64 ? 2 : 4;
+template <class A>
+constexpr int kWidth = std::min(4, 32 / kLanes<A>);
 
 struct Tile {
   int64_t begin, end, domain;  // a range of lines
@@ -76,9 +79,9 @@ void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, co
   };
   const auto lines = [&](auto depth, int64_t line) MABN_ALWAYS {
     constexpr int N = kLanes<A>;
-    const int64_t wide = length - length % (N * kWidth), whole = length - length % N, piece = kLongestSum * N;
+    const int64_t wide = length - length % (N * kWidth<A>), whole = length - length % N, piece = kLongestSum * N;
     for (int64_t begin = 0; begin < wide; begin += piece)
-      span(kConstant<N>, kConstant<kWidth>, depth, line, begin, std::min(begin + piece, wide));
+      span(kConstant<N>, kConstant<kWidth<A>>, depth, line, begin, std::min(begin + piece, wide));
     span(kConstant<N>, kConstant<1>, depth, line, wide, whole);
     span(kConstant<1>, kConstant<1>, depth, line, whole, length);
     if (!ChannelsLast && ++channel == channels) channel = 0;
