@@ -61,6 +61,7 @@ void multiply(const A* left, int64_t row_stride, int64_t depth_stride, const A* 
     V sums[Rows][2] = {};
 #pragma GCC unroll 4
     for (int64_t d = 0; d < depth; ++d) {
+      if constexpr (kVectorBytes == 64) __builtin_prefetch(left + Rows * (row_stride + d), 0, 2);  // the next rows
       const V low = load_raw<V>(right + d * kPanel<A>), high = load_raw<V>(right + d * kPanel<A> + kLanes<A>);
       unrolled<Rows>([&](auto r) MABN_ALWAYS {
         const A factor = left[r * row_stride + d * depth_stride];

@@ -208,6 +208,13 @@ MABN_INLINE void store_raw(void* to, V v, bool stream) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// An ordinary store in a run that will reach `later`. A Xeon waits for each line that it wasn't told to fetch.
+template <class V>
+MABN_INLINE void store_in_run(void* to, V v, const void* later) {
+  if constexpr (kVectorBytes == 64) __builtin_prefetch(later, 1);
+  store_raw(to, v, false);
+}
+
 MABN_INLINE void finish_streaming() {
 #ifdef __AVX2__
   _mm_sfence();
@@ -221,6 +228,7 @@ template <int N, class Flags>
 MABN_INLINE uint32_t to_bits(Flags flags) {
 #ifdef __AVX512F__
   if constexpr (N == 16) return _mm512_movepi32_mask((__m512i)flags);
+  if constexpr (N == 8 && sizeof flags == 64) return _mm512_movepi64_mask((__m512i)flags);
 #endif
 #ifdef __AVX2__
   if constexpr (N == 8 && sizeof flags == 32) return _mm256_movemask_ps((__m256)flags);

@@ -26,6 +26,11 @@ struct Stack {
   int64_t point_stride, row_stride;
 
   MABN_INLINE A* at(int point, int64_t row) const { return data + point * point_stride + row * row_stride; }
+
+  MABN_INLINE void store(int point, int64_t row, int64_t column, Lanes<A> v) const {
+    A* to = at(point, row) + column;
+    store_in_run(to, v, to + kPanel<A>);
+  }
 };
 
 // Owns the memory of one thread's stacks.
@@ -92,7 +97,7 @@ struct Winograd {
               __builtin_prefetch(square[i][j] + c + M * channels);  // the next tile
               return load_raw<V>(square[i][j] + c);
             },
-            [&](int i, int j, V v) MABN_ALWAYS { store_raw(to.at(i * kSide + j, t) + c, v, false); });
+            [&](int i, int j, V v) MABN_ALWAYS { to.store(i * kSide + j, t, c, v); });
     }
   }
 
@@ -109,18 +114,18 @@ struct Winograd {
         for (int half = 0; half < 2; ++half)
           sandwich<kMatrices.filters>([&](int i, int j) MABN_ALWAYS { return taps[i][j][c][half]; },
                                       [&](int i, int j, V v) MABN_ALWAYS {
-                                        store_raw(to.at(i * kSide + j, first + c) + half * kLanes<A>, v, false);
+                                        to.store(i * kSide + j, first + c, half * kLanes<A>, v);
                                       });
     }
   }
 
-  // Takes one row of the products back by L, and stores entry (i, j) at to[i][j].
+  // Takes one row of the products back by L, and stores entry (i, j) at to[i][j]. The next row's lie `step` further.
   template <auto L>
-  static void transform_back(const Stack<A> products, int64_t row, const auto& to) {
+  static void transform_back(const Stack<A> products, int64_t row, const auto& to, int64_t step) {
     for (int lane = 0; lane < kWidth; lane += kLanes<A>)
       sandwich<L.transposed()>(
           [&](int i, int j) MABN_ALWAYS { return load_raw<V>(products.at(i * kSide + j, row) + lane); },
-          [&](int i, int j, V v) MABN_ALWAYS { store_raw(to[i][j] + lane, v, false); });
+          [&](int i, int j, V v) MABN_ALWAYS { store_in_run(to[i][j] + lane, v, to[i][j] + lane + step); });
   }
 
   void compute(const Convolve& job, const auto& for_each) const {
@@ -138,9 +143,10 @@ struct Winograd {
       transform_filters(job.weight, job.flipped, at, right);
       for (int p = 0; p < kPoints; ++p)
         multiply(left.at(p, 0), left.row_stride, 1, right.at(p, 0), products.at(p, 0), at.tiles, shape.inputs);
-      for (int64_t t = 0; t < at.tiles; ++t)
-        transform_back<kMatrices.outputs>(products, t,
-                                          pixels<M>(y + at.channel, shape.outputs, at.first_tile + t, discarded));
+      for (int64_t t = 0; t < at.tiles; ++t) {
+        const auto square = pixels<M>(y + at.channel, shape.outputs, at.first_tile + t, discarded);
+        transform_back<kMatrices.outputs>(products, t, square, M * shape.outputs);
+      }
     });
   }
 
@@ -164,7 +170,7 @@ struct Winograd {
         for (int64_t k = 0; k < rows; ++k) {
           A* taps[3][3];
           for (int tap = 0; tap < 9; ++tap) taps[tap / 3][tap % 3] = share + ((first + k) * 9 + tap) * shape.inputs;
-          transform_back<kMatrices.filters>(products, k, taps);
+          transform_back<kMatrices.filters>(products, k, taps, 9 * shape.inputs);
         }
       }
     });
