@@ -28,7 +28,7 @@ endfunction()
 add_cpu_operators(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_operators(avx2 -mavx2 -mfma -mf16c -mbmi)
-  add_cpu_operators(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_cpu_operators(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mbmi)
 endif()
 
 # CUDA is optional: without it, Triton serves the GPU.

@@ -35,7 +35,10 @@ struct Chunk {
   }
 
  private:
-  static constexpr int kDenseRows = 3, kDenseVectors = 4, kUnroll = 8;
+  static constexpr int kDenseRows = kRegisterRows / 2, kDenseVectors = 4, kUnroll = 24 / kDenseRows;
+
+  // Skipping needs a load for every product, and repays that below this share of nonzeros.
+  static constexpr double kDensest = kVectorBytes == 64 ? 0.55 : 0.7;
 
   MABN_INLINE const A* x(int64_t pixel) const { return opaque(sources[pixel] + channel); }
   MABN_INLINE V* y(int64_t pixel) const { return opaque(reinterpret_cast<V*>(targets[pixel] + output)); }
@@ -47,12 +50,11 @@ struct Chunk {
     return bits;
   }
 
-  // Skipping needs a load for every product, and repays that from 30% of zeros.
   bool has_many_zeros(int64_t pixels) const {
     constexpr int kSamples = 7;
     int terms = 0;
     for (int i = 0; i < kSamples; ++i) terms += std::popcount(nonzeros(pixels * (2 * i + 1) / (2 * kSamples)));
-    return terms < 0.7 * kSamples * kDepth;
+    return terms < kDensest * kSamples * kDepth;
   }
 
   // The addresses jump too far for the CPU to foresee.

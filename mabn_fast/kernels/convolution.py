@@ -22,7 +22,7 @@ _CHANNEL_STEP, _FEWEST_CHANNELS = 32, 64
 # Measured on an AVX2 EPYC. The costs are in multiplications for each pair of channels.
 _FILTER_COST, _TRANSFORM_COST = 300, 16
 _FEWEST_PIXELS, _FEWEST_PRODUCTS = 4, 1 << 23
-_SPARSE_VARIANTS = ("avx2",)  # it has been neither tuned nor timed on the others
+_SPARSE_VARIANTS = ("avx2", "avx512")  # it has been neither tuned nor timed on the baseline
 
 
 class Stock(NamedTuple):
