@@ -4,6 +4,7 @@ A compiled back end is four operators that fill the outputs they are given; csrc
 states their conventions. Being operators, they are seen by torch.compile and by graph recorders.
 """
 
+import ctypes
 import math
 
 import torch
@@ -55,12 +56,18 @@ def _new_activation(like: Tensor, is_second: bool = False) -> Tensor:
     It is soon freed, between tensors of its size that are kept, and glibc can't fit an aligned block into
     a hole of just that size. And a kernel's two outputs stream faster to different places in their pages.
     """
-    if type(like) is not Tensor or not like.is_cpu or like.nbytes < _LARGE_BYTES:
+    is_real = type(like) is Tensor and not torch.compiler.is_compiling()
+    if not (is_real and like.is_cpu and like.nbytes >= _LARGE_BYTES):
         return torch.empty_like(like)
-    page = _PAGE_BYTES // like.element_size()
-    roomy = like.new_empty(like.numel() + 2 * page)
+    size, spare = like.element_size(), 2 * _PAGE_BYTES
+    before = _PAGE_BYTES // 2 if is_second else 0
+    roomy = like.new_empty(like.numel() + spare // size)
+    if type(roomy) is Tensor:  # not under a fake mode
+        # Or torch.save would leak the heap. Selective checkpointing forbids a write that it can see.
+        ctypes.memset(roomy.data_ptr(), 0, before)
+        ctypes.memset(roomy.data_ptr() + before + like.nbytes, 0, spare - before)
     # Detached, because autograd forbids changing a view in place.
-    return roomy.as_strided(like.shape, like.stride(), page // 2 if is_second else 0).detach()
+    return roomy.as_strided(like.shape, like.stride(), before // size).detach()
 
 
 def _new_sums(problem: Problem, like: Tensor) -> Tensor:

@@ -218,6 +218,18 @@ def test_the_output_may_be_changed_in_place(device, statistics, activation, spar
     assert_close(run(ours), run(stock))
 
 
+def test_the_storage_of_a_large_result_holds_nothing_else(monkeypatch):
+    """`torch.save` writes all of it."""
+    new_empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **kw: new_empty(*args, **kw).fill_(7))
+    x, residual = (torch.ones(4, 4, 256, 128, requires_grad=True) for _ in range(2))
+    zeros, ones = torch.zeros(4), torch.ones(4)
+    y = frozen_batch_norm(x, zeros, ones, ones, zeros, residual=residual, activation="relu", eps=0)
+    for result in y.detach(), *torch.autograd.grad(y.sum(), (x, residual)):
+        stored = torch.empty(0).set_(result.untyped_storage())
+        assert stored.count_nonzero() == result.count_nonzero() == x.numel()
+
+
 @both_statistics
 def test_changing_a_saved_input_is_an_error(device, statistics):
     x, *rest = leaves(device)

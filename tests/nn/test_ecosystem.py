@@ -89,6 +89,18 @@ def test_compile_with_dynamic_shapes():
         assert_same(stock, compiled, images(*shape), modes=[True])
 
 
+def test_compiled_autograd_at_two_batch_sizes():
+    stock, fused = pair(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()).eval())
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        backward = torch.compile(lambda loss: loss.backward(), backend="eager")
+    for count in 2, 3:
+        x = images(count, 4, 5, 5)
+        ours, theirs = (x.clone().requires_grad_() for _ in range(2))
+        stock(theirs).square().sum().backward()
+        backward(fused(ours).square().sum())
+        assert_close(ours.grad, theirs.grad)
+
+
 def test_inductor():
     stock, fused = pair(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))
     x = images().contiguous(memory_format=torch.channels_last)

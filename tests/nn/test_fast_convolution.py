@@ -149,6 +149,12 @@ def test_fake_mode_on_real_tensors(layers):
         assert fused(x).shape == stock(x).shape
 
 
+def test_fake_mode_on_a_large_real_activation():
+    fused, x = convert(nn.BatchNorm2d(4).eval()), torch.randn(4, 4, 256, 128)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert fused(x).shape == x.shape
+
+
 def test_a_frozen_layer_saves_only_its_weight(layers):
     fused, saved = layers()[0].requires_grad_(False), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
