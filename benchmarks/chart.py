@@ -16,6 +16,7 @@ BARS = {
     "1x1 and strided convolutions, forward and backward, frozen weights, 50%": (
         "1x1 and strided convolutions, on 50% zeros"
     ),
+    "1x1 and strided convolutions, forward and backward, frozen weights, 75%": "The same, on 75% zeros",
     "InvarNorm step": "InvarNorm step, ResNet-18",
     "Adapting ResNet-18": "Adapting ResNet-18 to 64 domains",
     "ResNet-50 meta-step, freed": "Second-order meta-step, ResNet-50",
@@ -31,7 +32,7 @@ def main(table, picture):
     ]
 
     with matplotlib.rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": ""}):
-        figure = Figure(figsize=(7.5, 2.7), layout="constrained")
+        figure = Figure(figsize=(7.5, 3), layout="constrained")
         axes = figure.subplots()
         axes.bar_label(axes.barh(list(BARS.values()), gains, 0.65, color="#0072B2"), fmt="%.1fx", padding=3)
         axes.axvline(1, color="#D55E00", linewidth=1)
