@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mabn_fast.functional import arguments
+from mabn_fast.functional import arguments, operators
 from mabn_fast.functional.plan import Plan, is_transformed, needs_plain_ops, quick_apply, records_gradient
 from mabn_fast.kernels.interface import MaybeTensor, Normaliser
 from mabn_fast.kernels.reference import REFERENCE, counts
@@ -29,8 +29,10 @@ def domain_batch_norm(
     0 for a domain with no image. `domain` may be None if there is one domain. All three results are
     differentiable to any order; the first order is fused.
     """
-    run = torch.ops.mabn_fast.domain_batch_norm if torch.compiler.is_compiling() else _run
-    return run(x, weight, bias, domain, num_domains, residual, activation, eps)
+    inputs = x, weight, bias, domain, num_domains, residual, activation, eps
+    if torch.compiler.is_compiling():
+        return torch.ops.mabn_fast.domain_batch_norm(operators.backend_key(x.device), *inputs)
+    return _run(*inputs)
 
 
 def _run(
@@ -113,10 +115,10 @@ class DomainBatchNorm(torch.autograd.Function):
 
 _apply = quick_apply(DomainBatchNorm)
 
-# One operator for the compiler, for the reason given in frozen.py.
-torch.library.define(
-    "mabn_fast::domain_batch_norm",
-    "(Tensor x, Tensor weight, Tensor bias, Tensor? domain, int num_domains, Tensor? residual, "
-    "str? activation, float eps) -> (Tensor, Tensor, Tensor)",
+operators.define(
+    "domain_batch_norm",
+    "Tensor x, Tensor weight, Tensor bias, Tensor? domain, int num_domains, Tensor? residual, "
+    "str? activation, float eps",
+    "(Tensor, Tensor, Tensor)",
+    _run,
 )
-torch.library.impl("mabn_fast::domain_batch_norm", "CompositeImplicitAutograd", _run)

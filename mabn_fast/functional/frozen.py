@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mabn_fast.functional import arguments
+from mabn_fast.functional import arguments, operators
 from mabn_fast.functional.plan import Plan, is_transformed, needs_plain_ops, quick_apply, records_gradient
 from mabn_fast.kernels.interface import MaybeTensor, Normaliser
 from mabn_fast.kernels.reference import REFERENCE
@@ -28,8 +28,10 @@ def frozen_batch_norm(
     each domain. `domain` is an integer [N] in any order, and `activation` is None or "relu".
     The result is differentiable in every float tensor, to any order.
     """
-    run = torch.ops.mabn_fast.frozen_batch_norm if torch.compiler.is_compiling() else _run
-    return run(x, mean, var, weight, bias, domain, residual, activation, eps)
+    inputs = x, mean, var, weight, bias, domain, residual, activation, eps
+    if torch.compiler.is_compiling():
+        return torch.ops.mabn_fast.frozen_batch_norm(operators.backend_key(x.device), *inputs)
+    return _run(*inputs)
 
 
 def _run(
@@ -145,11 +147,10 @@ class FrozenBatchNormGrad(torch.autograd.Function):
 
 _apply, _apply_grad = quick_apply(FrozenBatchNorm), quick_apply(FrozenBatchNormGrad)
 
-# The compiler gets the whole call as one operator: tracing into the functions above would silently
-# drop their second order.
-torch.library.define(
-    "mabn_fast::frozen_batch_norm",
-    "(Tensor x, Tensor mean, Tensor var, Tensor weight, Tensor bias, Tensor? domain, Tensor? residual, "
-    "str? activation, float eps) -> Tensor",
+operators.define(
+    "frozen_batch_norm",
+    "Tensor x, Tensor mean, Tensor var, Tensor weight, Tensor bias, Tensor? domain, Tensor? residual, "
+    "str? activation, float eps",
+    "Tensor",
+    _run,
 )
-torch.library.impl("mabn_fast::frozen_batch_norm", "CompositeImplicitAutograd", _run)

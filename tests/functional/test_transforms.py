@@ -138,8 +138,8 @@ def test_opcheck(layout):
     for operator, arguments in (
         (
             torch.ops.mabn_fast.frozen_batch_norm,
-            (x, torch.randn(3), torch.rand(3), weight, bias, DOMAIN, *tail),
+            ("any", x, torch.randn(3), torch.rand(3), weight, bias, DOMAIN, *tail),
         ),
-        (torch.ops.mabn_fast.domain_batch_norm, (x, weight, bias, DOMAIN, 2, *tail)),
+        (torch.ops.mabn_fast.domain_batch_norm, ("any", x, weight, bias, DOMAIN, 2, *tail)),
     ):
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}

@@ -101,6 +101,16 @@ def test_compiled_autograd_at_two_batch_sizes():
         assert_close(ours.grad, theirs.grad)
 
 
+@both_modes
+def test_each_back_end_gives_the_compilers_cache_a_graph_of_its_own(training, monkeypatch):
+    fused, graphs = convert(nn.BatchNorm2d(4).double().train(training)), []
+    for name in "cpu", "cpu", "reference":
+        monkeypatch.setenv("MABN_FAST_BACKEND", name)
+        torch.compiler.reset()
+        torch.compile(fused, backend=lambda graph, _: graphs.append(graph.code) or graph)(images())
+    assert graphs[0] == graphs[1] != graphs[2]
+
+
 def test_inductor():
     stock, fused = pair(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))
     x = images().contiguous(memory_format=torch.channels_last)
