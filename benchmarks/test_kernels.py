@@ -77,11 +77,7 @@ def fused(x, residual, weight, bias, mean, var):
     return frozen_batch_norm(x, mean, var, weight, bias, residual=residual, activation="relu")
 
 
-@pytest.mark.parametrize("rival", ["eager", "compiled"])
-def test_batch_norm_add_relu(race, record, backend, device, quick, rival):
-    if quick and rival == "compiled":
-        pytest.skip("compiling is never quick")
-    count, shapes = (2, RESNET50[-1:]) if quick else (64 if device.type == "cuda" else 16, RESNET50)
+def layers_by_layout(shapes, count, device):
     layers = {layout: [] for layout in LAYOUTS}
     for channels, side, repeats in shapes:
         activations = torch.randn(3, count, channels, side, side, device=device)
@@ -90,19 +86,31 @@ def test_batch_norm_add_relu(race, record, backend, device, quick, rival):
             x, residual, dy = (t.clone(memory_format=memory_format) for t in activations)
             leaves = [t.requires_grad_() for t in (x, residual, weight, bias)]
             layers[layout] += [(leaves, mean, var, dy)] * repeats
+    return layers
 
-    def sweep(function, layout):
-        for leaves, mean, var, dy in layers[layout]:
-            gradients = torch.autograd.grad(function(*leaves, mean, var), leaves, dy)
-        return gradients
+
+def sweep(function, layers):
+    for leaves, mean, var, dy in layers:
+        gradients = torch.autograd.grad(function(*leaves, mean, var), leaves, dy)
+    return gradients
+
+
+@pytest.mark.parametrize("rival", ["eager", "compiled"])
+def test_batch_norm_add_relu(race, record, backend, device, quick, rival):
+    if quick and rival == "compiled":
+        pytest.skip("compiling is never quick")
+    count, shapes = (2, RESNET50[-1:]) if quick else (64 if device.type == "cuda" else 16, RESNET50)
+    layers = layers_by_layout(shapes, count, device)
 
     # On a GPU the compiler gets a kernel for each shape. On a CPU that takes minutes.
     compiled = torch.compile(eager, dynamic=device.type != "cuda")
     functions = {"ours": fused, rival: eager if rival == "eager" else compiled}
     contenders = {
-        f"{name} {layout}": partial(sweep, f, layout) for name, f in functions.items() for layout in LAYOUTS
+        f"{name} {layout}": partial(sweep, f, layers[layout])
+        for name, f in functions.items()
+        for layout in LAYOUTS
     }
-    expected = sweep(eager, "NCHW")
+    expected = sweep(eager, layers["NCHW"])
     with torch._dynamo.config.patch(recompile_limit=64):
         for contender in contenders.values():
             for ours, theirs in zip(contender(), expected, strict=True):
