@@ -15,7 +15,6 @@ from mabn_fast.functional.convolution import fast_convolution
 from mabn_fast.functional.plan import is_eager
 
 _STOCK: dict[int, Any] = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
-_LARGE_WEIGHT, _FEW_OUTPUTS = 1 << 19, 64  # where a plain matrix product wins, measured on an AVX2 EPYC
 
 
 @dataclass(slots=True)
@@ -26,18 +25,6 @@ class _Geometry:
 
 
 def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    stride, padding, dilation, groups = options
-    # For one small image, oneDNN spends longer repacking a large weight than using it.
-    if (
-        x.shape[0] == 1
-        and weight.numel() >= _LARGE_WEIGHT
-        and (dilation, groups) == ((1, 1), 1)
-        and x.shape[2] * x.shape[3] <= _FEW_OUTPUTS * stride[0] * stride[-1]
-        and x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
-    ):
-        return torch.ops.aten.thnn_conv2d.default(x, weight, weight.shape[2:], bias, stride, padding)
     return _STOCK[weight.dim() - 2](x, weight, bias, *options)
 
 
