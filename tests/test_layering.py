@@ -8,7 +8,7 @@ from pathlib import Path
 import mabn_fast
 
 ROOT = Path(mabn_fast.__file__).parent
-CHAIN = ["errors", "kernels", "functional", "nn", "__init__", "models", "methods", "experiment"]
+CHAIN = ["errors", "kernels", "functional", "nn", "__init__", "adaptation", "models", "methods", "experiment"]
 ALLOWED = {layer: set(CHAIN[: place + 1]) for place, layer in enumerate(CHAIN)}
 ALLOWED |= {layer: {layer, "errors"} for layer in ("data", "engine")}
 ALLOWED["experiment"] |= {"data", "engine"}

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mabn_fast.adaptation.tent import TentStream
 from mabn_fast.data import Batch, Dataset, normalise, row_batches, unlabeled
 from mabn_fast.engine import Graphed, World, explain_out_of_memory
 from mabn_fast.experiment.settings import Settings
 from mabn_fast.methods.base import Method, Site
 from mabn_fast.methods.mabn import Mabn
-from mabn_fast.methods.tent import TentStream
 from mabn_fast.nn.affine import affine_table
 
 Adapt = Callable[[Batch], Site]
@@ -146,7 +146,12 @@ class Evaluator:
         method, settings = self.method, self.settings
         stream = None
         if condition.tent:
-            stream = TentStream(method.network, site, settings.tent_lr, settings.tent == "batch")
+            stream = TentStream(
+                method.norms,
+                site["table"] if site else method.norms.table(),
+                settings.tent_lr,
+                settings.tent == "batch",
+            )
 
         def predict(pixels: Tensor) -> Tensor:
             images, own = self.prepared(pixels), site

@@ -18,7 +18,7 @@ from mabn_fast.experiment.destination import check_destination
 from mabn_fast.experiment.model import Blueprint, load_model
 from mabn_fast.experiment.site import Site, model_hash
 from mabn_fast.models.network import Network
-from mabn_fast.nn.affine import affine_layers, split_tables
+from mabn_fast.nn.norms import Norms
 
 FORMAT = 1
 SUFFIXES = (".onnx", ".pt", ".pth", ".safetensors")
@@ -56,10 +56,10 @@ def _fold(site: Site, network: Network) -> None:
     if "table" not in site.tensors:
         network.load_state_dict(network.state_dict() | site.tensors)
         return
-    layers = affine_layers(network)
-    for layer, (gamma, beta) in zip(layers, split_tables(layers, site.tensors["table"][None]), strict=True):
-        layer.weight.copy_(gamma[0])
-        layer.bias.copy_(beta[0])
+    norms = Norms.fused(network)
+    for norm, (gamma, beta) in zip(norms, norms.split(site.tensors["table"][None]), strict=True):
+        norm.module.weight.copy_(gamma[0])
+        norm.module.bias.copy_(beta[0])
 
 
 def _record(blueprint: Blueprint) -> dict[str, Any]:

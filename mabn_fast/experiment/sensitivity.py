@@ -13,13 +13,13 @@ from mabn_fast.experiment.evaluation import Evaluator
 from mabn_fast.methods.adabn import adabn
 from mabn_fast.methods.base import Site
 from mabn_fast.models.network import Network, first_convolution
-from mabn_fast.nn.affine import affine_layers
+from mabn_fast.nn.norms import Norms
 
 RATE = 1e-3  # Adam's, the same for every part
 
 _PARTS: dict[str, Callable[[Network], list[nn.Module]]] = {
     "target_labels_classifier": lambda network: [network.classifier],
-    "target_labels_norms": lambda network: [*affine_layers(network)],
+    "target_labels_norms": lambda network: [norm.module for norm in Norms.fused(network)],
     "target_labels_first_conv": lambda network: [first_convolution(network)[1]],
 }
 

@@ -36,7 +36,9 @@ def as_tables(x: Tensor, num_domains: int, **tables: Tensor) -> list[Tensor]:
             raise ValueError(f"{name} is on {table.device}, but x is on {device}")
         if not table.is_floating_point():
             raise TypeError(f"{name} must hold floating-point numbers, not {table.dtype}")
-    return [table if table.dtype == dtype else table.to(dtype) for table in tables.values()]
+    # A lone row is the same as a shared table, whose gradient needs no `domain`.
+    rows = [table.squeeze(0) if table.dim() == 2 and num_domains == 1 else table for table in tables.values()]
+    return [table if table.dtype == dtype else table.to(dtype) for table in rows]
 
 
 def as_domain(domain: MaybeTensor, x: Tensor, num_domains: int) -> MaybeTensor:

@@ -2,16 +2,14 @@
 
 from torch import nn
 
+from mabn_fast.adaptation.adabn import adapt_domains
 from mabn_fast.methods.base import Method, Site
-from mabn_fast.methods.statistics import fold, with_batch_statistics
 from mabn_fast.models.auxiliary import Batch
-from mabn_fast.nn.affine import affine_table
+from mabn_fast.nn.norms import Norms
 
 
 def adabn(network: nn.Module, support: Batch) -> Site:
-    tables = affine_table(network).expand(support.groups, -1, -1)
-    _, statistics = with_batch_statistics(network, tables, support.group, support.plain())
-    return {"table": fold(network, tables, statistics)}
+    return {"table": adapt_domains(Norms.fused(network), support.plain(), support.group, support.groups)}
 
 
 class AdaBn(Method):

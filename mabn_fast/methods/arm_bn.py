@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from mabn_fast.adaptation.statistics import track_average, with_batch_statistics
 from mabn_fast.methods.adabn import adabn
 from mabn_fast.methods.base import Method, Site, Update
-from mabn_fast.methods.statistics import track_average, with_batch_statistics
 from mabn_fast.models.auxiliary import Batch
 from mabn_fast.nn.affine import affine_table
 
@@ -18,8 +18,8 @@ class ArmBn(Method):
 
     def joint_loss(self, batch: Batch) -> Tensor:
         tables = affine_table(self.network).expand(batch.groups, -1, -1)
-        outputs, statistics = with_batch_statistics(self.network, tables, batch.group, batch.augmented())
-        track_average(self.network, statistics)  # only for use without adaptation
+        outputs, statistics = with_batch_statistics(self.norms, tables, batch.group, batch.augmented())
+        track_average(self.norms, statistics)  # only for use without adaptation
         return self.task.losses(outputs, batch.labels).mean()
 
     def observe(self, batch: Batch) -> None:

@@ -1,19 +1,14 @@
 """ARM-LL (Zhang et al., 2021): one SGD step on all weights, on a learned loss that needs no labels."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mabn_fast.functional import domain_batch_norm
-from mabn_fast.methods.base import Method, Site, Task, Update, one_domain
+from mabn_fast.methods.base import Method, Site, Task, Update
 from mabn_fast.methods.options import Options
-from mabn_fast.methods.statistics import folded_affine
 from mabn_fast.models.auxiliary import Batch
 from mabn_fast.models.network import Network
-from mabn_fast.nn.affine import overridden
-from mabn_fast.nn.batch_norm import FusedBatchNorm
+from mabn_fast.nn.norms import Columns, folded_affine
 
 WIDTH, INNER_LR = 32, 0.1
 
@@ -44,25 +39,19 @@ class ArmLl(Method):
 
     def _site(self, weights: Site, images: Tensor) -> Site:
         """Stored statistics don't fit stepped weights, so the chunk's are used and then folded in."""
-        norms: list[Any] = [
-            pair for pair in self.network.named_modules() if isinstance(pair[1], FusedBatchNorm)
-        ]
-        folded = {}
-
-        def normalise(i: int, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-            name, norm = norms[i]
-            y, mean, var = domain_batch_norm(
-                x, norm.weight, norm.bias, one_domain(x), 1, residual, activation, norm.eps
+        norms, names = self.norms, {module: name for name, module in self.network.named_modules()}
+        with norms.lend(lambda i, _: Columns(*norms[i].affine, None, "batch")) as seen:
+            site = self._step(weights, images, create_graph=False)
+            self.predict(images, site)
+        for i, norm in enumerate(norms):
+            keys, batch = [f"{names[norm.module]}.{kind}" for kind in ("weight", "bias")], torch.cat(seen[i])
+            stored = norm.module.running_mean, norm.module.running_var
+            site |= zip(
+                keys,
+                folded_affine([site[key] for key in keys], batch.unbind(), stored, norm.eps),
+                strict=True,
             )
-            folded[f"{name}.weight"], folded[f"{name}.bias"] = folded_affine(
-                (norm.weight, norm.bias), (mean[0], var[0]), (norm.running_mean, norm.running_var), norm.eps
-            )
-            return y
-
-        with overridden([norm for _, norm in norms], normalise):
-            stepped = self._step(weights, images, create_graph=False)
-            self.predict(images, stepped)
-        return stepped | folded
+        return site
 
     @torch.enable_grad()
     def _step(self, weights: Site, images: Tensor, create_graph: bool) -> Site:

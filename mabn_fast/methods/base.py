@@ -12,6 +12,7 @@ from mabn_fast.methods.options import Options
 from mabn_fast.models.auxiliary import Batch
 from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import affine_call
+from mabn_fast.nn.norms import Norms
 
 # The outcome of adaptation: a "table" of gamma and beta, or else tensors that the method names.
 Site = dict[str, Tensor]
@@ -63,6 +64,10 @@ class Method(nn.Module):
         self.plain_network = True  # `network` alone, as an ordinary model, gives the unadapted predictions
         self.serves_tables = True  # it is plain, and a site is one row of its affine table
         self.add_up: Callable[[Tensor], None] = lambda tensor: None  # sums in place over a job's processes
+
+    @property
+    def norms(self) -> Norms:
+        return Norms.fused(self.network)
 
     def joint_updates(self) -> list[Update]:
         return [self.joint_update(self.joint_loss)]

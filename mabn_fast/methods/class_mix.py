@@ -1,17 +1,14 @@
 """How much of a support set's statistics is due to the classes that it shows, and not to its domain."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mabn_fast.functional import frozen_batch_norm
 from mabn_fast.functional.statistics import domain_statistics
-from mabn_fast.methods.statistics import stacked, stored_statistics
 from mabn_fast.models.auxiliary import Batch
-from mabn_fast.nn.affine import affine_layers, overridden
+from mabn_fast.nn.norms import Columns, Norms, joined
 
 FULL_SKEW = 0.25  # that of about four images drawn at random
 EPS = 1e-5
@@ -62,16 +59,14 @@ class ClassMix(nn.Module):
 
 
 def _image_moments(network: nn.Module, images: Tensor) -> Tensor:
-    layers: list[Any] = affine_layers(network)
-    each, seen = torch.arange(len(images), device=images.device), {}
+    norms, each, seen = Norms.fused(network), torch.arange(len(images), device=images.device), {}
 
-    def normalise(i: int, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-        layer, seen[i] = layers[i], domain_statistics(x, each, len(each))
-        stored = layer.running_mean, layer.running_var, layer.weight, layer.bias
-        return frozen_batch_norm(x, *stored, None, residual, activation, layer.eps)
+    def measured(i: int, x: Tensor) -> Columns:
+        seen[i] = domain_statistics(x, each, len(each))
+        return Columns(*norms[i].affine)
 
-    with overridden(layers, normalise):
+    with norms.lend(measured):
         network(images)
-    mean, var = stacked(seen).unbind(1)
-    mean = mean - stored_statistics(network)[0]
+    mean, var = joined(seen).unbind(1)
+    mean = mean - norms.stored()[0]
     return torch.stack([mean, var + mean.square()], dim=1)

@@ -1,17 +1,14 @@
 """Normalising by a learned mix of batch and instance statistics, as in DSON (Seo et al., 2020)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from mabn_fast.functional import frozen_batch_norm
 from mabn_fast.functional.statistics import domain_statistics
-from mabn_fast.methods.statistics import Pair
+from mabn_fast.nn.norms import Columns, Pair
 
 
-def mixed_norm(x: Tensor, batch: Pair, affine: Pair, scores: Tensor, group: Tensor, *tail: Any) -> Tensor:
-    """Statistics and affines are [D, C], and `tail` is residual, activation and eps.
+def with_instance_statistics(x: Tensor, batch: Pair, affine: Pair, scores: Tensor, group: Tensor) -> Columns:
+    """Statistics and affines are [D, C].
 
     `scores` is [D, 2, 2]: for the mean and for the variance, the logits of batch against instance.
     Every image becomes a domain of its own, so the fused kernels do the rest.
@@ -21,4 +18,4 @@ def mixed_norm(x: Tensor, batch: Pair, affine: Pair, scores: Tensor, group: Tens
     own = domain_statistics(x, image, len(x))
     mean, var = (batch[i].index_select(0, group).lerp(own[i], shares[:, i, None]) for i in range(2))
     weight, bias = (table.index_select(0, group) for table in affine)
-    return frozen_batch_norm(x, mean, var, weight, bias, image, *tail)
+    return Columns(weight, bias, image, (mean, var))

@@ -15,20 +15,19 @@ First, the support statistics are cleared of what the images' predicted classes 
 import math
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.functional import frozen_batch_norm
+from mabn_fast.adaptation.statistics import fold
 from mabn_fast.functional.statistics import domain_statistics
 from mabn_fast.methods.base import Method, Site, Task, Update, group_means
 from mabn_fast.methods.class_mix import ClassMix
 from mabn_fast.methods.options import Options
-from mabn_fast.methods.statistics import fold, stacked
 from mabn_fast.models.auxiliary import Batch
 from mabn_fast.models.network import Network
-from mabn_fast.nn.affine import affine_call, affine_layers, affine_table, overridden, split_tables
+from mabn_fast.nn.affine import affine_call
+from mabn_fast.nn.norms import Columns, joined
 
 INITIAL_THRESHOLD = 0.1  # about the distance of one image from its own domain
 FEW_IMAGES = 8
@@ -44,12 +43,12 @@ class MabnPlus(Method):
 
     def __init__(self, network: Network, task: Task, options: Options) -> None:
         super().__init__(network, task, options)
-        layers = affine_layers(network)
+        norms = self.norms
         # Mean and variance each have their own. One channel's gradient is mostly noise, so the terms
         # of whole layers do the fast learning.
-        self.threshold, self.strength = (nn.Parameter(torch.empty(len(layers), 2, 1)) for _ in range(2))
-        self.channel_strength = nn.ParameterList(torch.empty(2, layer.num_features) for layer in layers)
-        channels = sum(layer.num_features for layer in layers)
+        self.threshold, self.strength = (nn.Parameter(torch.empty(len(norms), 2, 1)) for _ in range(2))
+        self.channel_strength = nn.ParameterList(torch.empty(2, norm.width) for norm in norms)
+        channels = sum(norm.width for norm in norms)
         self.mix = ClassMix(task.classes, channels) if task.classes > 1 else None
         self._reset_weights()
 
@@ -121,14 +120,12 @@ class MabnPlus(Method):
         self, images: Tensor, domain: Tensor, counts: Tensor, shares: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The outputs, and each domain's table. A layer sees images that those before it have corrected."""
-        layers: list[Any] = affine_layers(self.network)
+        norms = self.norms
         blended, learning = {}, torch.is_grad_enabled()
-        effects = (
-            None if self.mix is None or shares is None else split_tables(layers, self.mix.effect(shares))
-        )
+        effects = None if self.mix is None or shares is None else norms.split(self.mix.effect(shares))
 
-        def normalise(i: int, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-            layer = layers[i]
+        def blend(i: int, x: Tensor) -> Columns:
+            layer = norms[i].module
             stored = torch.stack([layer.running_mean, layer.running_var])
             mean, var = domain_statistics(x, domain, len(counts))
             if effects:
@@ -141,13 +138,11 @@ class MabnPlus(Method):
                 weights = (self.strength[i] + self.channel_strength[i]).sigmoid() * trust
                 blended[i] = stored.lerp(seen, weights).unbind(1)
             mean, var = (values.detach() for values in blended[i])
-            return frozen_batch_norm(
-                x, mean, var, layer.weight, layer.bias, domain, residual, activation, layer.eps
-            )
+            return Columns(layer.weight, layer.bias, domain, (mean, var))
 
-        with torch.no_grad(), overridden(layers, normalise):
+        with torch.no_grad(), norms.lend(blend):
             outputs = self.network(images)
-        return outputs, fold(self.network, affine_table(self.network), stacked(blended))
+        return outputs, fold(norms, norms.table(), joined(blended))
 
     def joint_updates(self) -> list[Update]:
         return [self.joint_update(self.joint_loss, self.network.parameters())]

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from mabn_fast.adaptation.statistics import fold, with_batch_statistics
 from mabn_fast.errors import UserError
 from mabn_fast.methods.base import Site
-from mabn_fast.methods.statistics import fold, with_batch_statistics
 from mabn_fast.models.auxiliary import Batch
-from mabn_fast.nn.affine import affine_call, affine_layers, affine_table
-from mabn_fast.nn.batch_norm import FusedBatchNorm
+from mabn_fast.nn.affine import affine_call, affine_table
+from mabn_fast.nn.norms import Norms
 
 Losses = tuple[Tensor, Tensor]  # each image's main and self-supervised loss
 Finish = Callable[[list[Tensor]], list[Tensor]]
@@ -37,12 +37,14 @@ class Affine:
     """Gamma and beta, as one table for each domain, so all domains go through in one pass."""
 
     def __init__(self, model: Any) -> None:
-        if not any(isinstance(module, FusedBatchNorm) for module in model.network.modules()):
+        if not Norms.fused(model.network):
             raise UserError("This backbone has no batch norm to adapt. For a ViT, use --scope last-block.")
         self.model = model
 
     def parameters(self) -> list[Tensor]:
-        return [tensor for layer in affine_layers(self.model) for tensor in (layer.weight, layer.bias)]
+        return [
+            tensor for norm in Norms.fused(self.model) for tensor in (norm.module.weight, norm.module.bias)
+        ]
 
     def start(self, groups: int) -> list[Tensor]:
         return [affine_table(self.model).expand(groups, -1, -1)]
@@ -54,7 +56,7 @@ class Affine:
         return affine_call(self.model, values[0], batch.group.repeat(self.model.copies), batch)
 
     def site(self, values: list[Tensor]) -> Site:
-        channels = sum(layer.num_features for layer in affine_layers(self.model.network))
+        channels = sum(norm.width for norm in Norms.fused(self.model.network))
         return {"table": values[0][:, :, :channels]}  # the heads' channels come last
 
 
@@ -62,10 +64,11 @@ class WholeNorm(Affine):
     """Gamma and beta, with the support set's statistics in place of the stored ones."""
 
     def on_support(self, values: list[Tensor], batch: Batch) -> tuple[Losses, Finish]:
+        norms = Norms.fused(self.model)
         losses, statistics = with_batch_statistics(
-            self.model, values[0], batch.group.repeat(self.model.copies), batch
+            norms, values[0], batch.group.repeat(self.model.copies), batch
         )
-        return losses, lambda adapted: [fold(self.model, adapted[0], statistics)]
+        return losses, lambda adapted: [fold(norms, adapted[0], statistics)]
 
 
 class Weights:

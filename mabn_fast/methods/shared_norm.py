@@ -1,28 +1,26 @@
 """One batch norm for all domains, optionally mixed with instance statistics: erm, and InvarNorm's base."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.functional import frozen_batch_norm
+from mabn_fast.adaptation.statistics import track_average, with_batch_statistics
 from mabn_fast.functional.statistics import domain_statistics
 from mabn_fast.methods.base import Method, Site, Task, one_domain
-from mabn_fast.methods.instance import mixed_norm
+from mabn_fast.methods.instance import with_instance_statistics
 from mabn_fast.methods.options import Options
-from mabn_fast.methods.statistics import stacked, stored_statistics, track_average, with_batch_statistics
 from mabn_fast.models.auxiliary import Batch
 from mabn_fast.models.network import Network
-from mabn_fast.nn.affine import affine_layers, affine_table, overridden, split_tables
+from mabn_fast.nn.affine import affine_table
+from mabn_fast.nn.norms import Columns, joined
 
 
 class SharedNorm(Method):
     def __init__(self, network: Network, task: Task, options: Options) -> None:
         super().__init__(network, task, options)
         self.plain_network = self.serves_tables = not options.instance_norm
-        self.scores = (
-            nn.Parameter(torch.zeros(len(affine_layers(network)), 1, 2, 2)) if options.instance_norm else None
-        )
+        self.scores = nn.Parameter(torch.zeros(len(self.norms), 1, 2, 2)) if options.instance_norm else None
 
     def joint_loss(self, batch: Batch) -> Tensor:
         return super().joint_loss(batch) if self.scores is None else self.own_statistics_loss(batch)[0]
@@ -32,7 +30,7 @@ class SharedNorm(Method):
         outputs, statistics = self.run(
             batch.augmented(), batch.group, self.shared_tables(batch.groups), "own"
         )
-        track_average(self.network, statistics)
+        track_average(self.norms, statistics)
         return self.task.losses(outputs, batch.labels).mean(), statistics
 
     def observe(self, batch: Batch) -> None:
@@ -50,21 +48,21 @@ class SharedNorm(Method):
         self, images: Tensor, group: Tensor, tables: Tensor, statistics: Literal["own", "averaged", "stored"]
     ) -> tuple[Tensor, Tensor]:
         """All groups in one pass. Returns the outputs, and the statistics used as [D, 2, channels]."""
+        norms, groups, seen = self.norms, len(tables), {}
         if statistics == "own" and self.scores is None:
-            return with_batch_statistics(self.network, tables, group, images)
-        layers, groups, seen = affine_layers(self.network), len(tables), {}
-        affines = split_tables(layers, tables)
-        stored = split_tables(layers, stored_statistics(self.network)[None])
+            return with_batch_statistics(norms, tables, group, images)
+        affines, stored = norms.split(tables), norms.split(norms.stored()[None])
 
-        def normalise(i: int, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-            tail: tuple[Any, ...] = residual, activation, layers[i].eps
+        def columns(i: int, x: Tensor) -> Columns:
             mean, var = stored[i] if statistics == "stored" else domain_statistics(x, group, groups)
             if statistics == "averaged":
                 mean, var = mean.mean(0).expand(groups, -1), var.mean(0).expand(groups, -1)
-            seen[i] = [mean, var]
+            seen[i] = mean, var
             if self.scores is None:
-                return frozen_batch_norm(x, mean, var, *affines[i], group, *tail)
-            return mixed_norm(x, (mean, var), affines[i], self.scores[i].expand(groups, -1, -1), group, *tail)
+                return Columns(*affines[i], group, seen[i])
+            return with_instance_statistics(
+                x, seen[i], affines[i], self.scores[i].expand(groups, -1, -1), group
+            )
 
-        with overridden(layers, normalise):
-            return self.network(images), stacked(seen)
+        with norms.lend(columns):
+            return self.network(images), joined(seen)

@@ -1,6 +1,5 @@
 """torch's batch norm layers on the fused kernels, with an optional residual and ReLU."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ class Fusable(nn.Module):
     """A layer whose `forward` is `(x, residual=None, activation=None)`."""
 
     _takes_residual = True
+    _loan: Any = None  # see `Norms.lend`
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -27,12 +27,10 @@ class Fusable(nn.Module):
 class FusedBatchNorm(Fusable, _BatchNorm):
     """What the fused layers share. `forward(x)` is torch's; the other two arguments are extra."""
 
-    _override: Callable[..., Tensor] | None = None  # see `affine.overridden`
-
     def forward(self, input: Tensor, residual: Tensor | None = None, activation: str | None = None) -> Tensor:
         self._check_input_dim(input)
-        if self._override is not None:
-            return self._override(_in_output_layout(input), residual, activation)
+        if self._loan is not None:
+            return self._loan.fused(_in_output_layout(input), residual, activation)
         weight, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
         if not self._is_ordinary(input, weight, bias, mean, var):
             return add_and_activate(_BatchNorm.forward(self, input), residual, activation)
@@ -81,11 +79,6 @@ class FusedBatchNorm(Fusable, _BatchNorm):
             x.new_ones(x.shape[1]) if weight is None else weight,
             x.new_zeros(x.shape[1]) if bias is None else bias,
         )
-
-    def _frozen_statistics(self) -> tuple[Tensor, Tensor] | None:
-        """The stored mean and variance, or None where torch would use the batch's."""
-        mean, var = self.running_mean, self.running_var
-        return None if self.training or mean is None or var is None else (mean, var)
 
     def _track(self, running: tuple[Tensor | None, ...], batch: tuple[Tensor, Tensor], count: int) -> None:
         rate: float | Tensor = self.momentum or 0.0

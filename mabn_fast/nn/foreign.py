@@ -26,7 +26,7 @@ class FusedNormAct(FusedBatchNorm2d):
 
 
 class FusedFrozenNorm(Fusable):
-    """torchvision's `FrozenBatchNorm2d`. Its gamma and beta are buffers, so they join no affine table."""
+    """torchvision's `FrozenBatchNorm2d`, whose gamma and beta are buffers."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -35,6 +35,8 @@ class FusedFrozenNorm(Fusable):
     eps: float
 
     def forward(self, x: Tensor, residual: Tensor | None = None, activation: str | None = None) -> Tensor:
+        if self._loan is not None:
+            return self._loan.fused(x, residual, activation)
         tables = self.running_mean, self.running_var, self.weight, self.bias
         if (
             torch.jit.is_tracing()

@@ -21,7 +21,7 @@ _REGISTRIES = [
     name for name, value in vars(nn.Module()).items() if isinstance(value, dict) and name not in _SHARED
 ]
 _CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_DROPPED = ("_compiled_call_impl", "_override")  # both are bound to the original
+_DROPPED = ("_compiled_call_impl", "_loan")  # both are bound to the original
 
 
 def is_sealed(module: nn.Module) -> bool:

@@ -24,7 +24,7 @@ from literal import (
 from torch import nn
 from torch.func import functional_call
 
-from mabn_fast.methods.tent import TentStream
+from mabn_fast.adaptation.tent import TentStream
 
 SGD = {"optimizer": "sgd", "weight_decay": 0.01}  # Adam would hide a wrong scale
 
@@ -183,8 +183,8 @@ def test_tent(batch_statistics, from_site):
     if from_site:
         for parameter in affines(stock):
             parameter.data += 0.1
-    site, before = {"table": table_of(stock)} if from_site else None, snapshot(method)
-    stream = TentStream(method.requires_grad_(False).network, site, 1e-3, batch_statistics)
+    table, before = table_of(stock) if from_site else method.norms.table(), snapshot(method)
+    stream = TentStream(method.requires_grad_(False).norms, table, 1e-3, batch_statistics)
     adam = torch.optim.Adam(affines(stock.train(batch_statistics)), 1e-3)
     for batch in draw().each_group():
         logits = stock(batch.plain())
