@@ -25,4 +25,20 @@ MABN_INLINE V pulled_back(V t, V scale, V centred, V slope, V q) {
   return t * scale + (centred * slope + q);
 }
 
+// Writes one entry of the statistics of `count` values, and moves the running ones toward them.
+template <class A>
+MABN_INLINE void record(const Statistics& job, int64_t entry, A count, A mean, A var) {
+  static_cast<A*>(job.mean)[entry] = mean;
+  static_cast<A*>(job.var)[entry] = var;
+  static_cast<A*>(job.share)[entry] = count > 0 ? 1 / count : A(1);
+  const Running& running = job.running;
+  if (!running.mean) return;
+  // Not old + take * (new - old), which would turn an overflowed variance into NaN.
+  const A keep = 1 - running.momentum, take = running.momentum;
+  A &running_mean = static_cast<A*>(running.mean)[entry], &running_var = static_cast<A*>(running.var)[entry];
+  running_mean = keep * running_mean + take * mean;
+  running_var = keep * running_var + take * (count / (count - 1)) * var;
+  if (entry == 0) ++*running.batches;
+}
+
 }  // namespace mabn

@@ -60,7 +60,7 @@ struct Forward {
 struct Backward {
   Problem problem;
   Normaliser norm;
-  Table p, q;
+  Table p, q, share;  // with `share`, p and q count -weight * s * share times
   const void *dy, *x;
   const uint8_t* mask;
   void *dx, *dresidual;
@@ -77,10 +77,18 @@ struct DoubleBackward {
   void* d_weight;  // dense [domains, channels]
 };
 
+// A layer's running statistics, which follow those of one domain with at least two values.
+struct Running {
+  void *mean, *var;  // dense [channels]
+  int64_t* batches;  // all three or none
+  double momentum;
+};
+
 struct Statistics {
   Problem problem;
   const void* x;
-  void *mean, *var;  // dense [domains, channels]; 0 for a domain with no image
+  void *mean, *var, *share;  // dense [domains, channels]; 0, 0 and 1 for a domain with no image
+  Running running;
 };
 
 }  // namespace mabn

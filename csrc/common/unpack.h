@@ -56,6 +56,12 @@ class Unpacker {
 
   void* sums(const MaybeTensor& t) const { return dense(t, table_type(), problem.domains * problem.channels); }
 
+  Running running(const MaybeTensor& mean, const MaybeTensor& var, const MaybeTensor& batches, double momentum) const {
+    STD_TORCH_CHECK(!mean == !var && !mean == !batches, "running statistics come together");
+    STD_TORCH_CHECK(!mean || problem.domains == 1, "running statistics follow one domain");
+    return {sums(mean), sums(var), static_cast<int64_t*>(dense(batches, ScalarType::Long, 1)), momentum};
+  }
+
   Problem problem;
 
  private:
@@ -97,15 +103,16 @@ struct Operators {
                 x);
   }
 
-  static void backward(Tensor dy, MaybeTensor x, MaybeTensor mask, MaybeTensor p, MaybeTensor q, Tensor mean,
-                       Tensor var, Tensor weight, MaybeTensor domain, int64_t domains, bool channels_last,
-                       double eps, MaybeTensor dx, MaybeTensor dresidual, MaybeTensor dweight,
+  static void backward(Tensor dy, MaybeTensor x, MaybeTensor mask, MaybeTensor p, MaybeTensor q, MaybeTensor share,
+                       Tensor mean, Tensor var, Tensor weight, MaybeTensor domain, int64_t domains,
+                       bool channels_last, double eps, MaybeTensor dx, MaybeTensor dresidual, MaybeTensor dweight,
                        MaybeTensor dbias) {
+    STD_TORCH_CHECK(!share || (p && q), "share needs p and q");
     STD_TORCH_CHECK(dweight.has_value() == dbias.has_value(), "dweight and dbias come together");
     const Unpacker in(dy, domain, domains, channels_last);
     Device::run(Backward{in.problem, {in.table(mean), in.table(var), in.table(weight), eps}, in.table(p),
-                         in.table(q), in.activation(dy), in.activation(x), in.mask(mask), in.activation(dx),
-                         in.activation(dresidual), in.sums(dweight), in.sums(dbias)},
+                         in.table(q), in.table(share), in.activation(dy), in.activation(x), in.mask(mask),
+                         in.activation(dx), in.activation(dresidual), in.sums(dweight), in.sums(dbias)},
                 dy);
   }
 
@@ -121,10 +128,13 @@ struct Operators {
                 dy);
   }
 
-  static void statistics(Tensor x, MaybeTensor domain, int64_t domains, bool channels_last, Tensor mean,
-                         Tensor var) {
+  static void statistics(Tensor x, MaybeTensor domain, int64_t domains, bool channels_last, double momentum,
+                         Tensor mean, Tensor var, Tensor share, MaybeTensor running_mean, MaybeTensor running_var,
+                         MaybeTensor batches) {
     const Unpacker in(x, domain, domains, channels_last);
-    Device::run(Statistics{in.problem, in.activation(x), in.sums(mean), in.sums(var)}, x);
+    Device::run(Statistics{in.problem, in.activation(x), in.sums(mean), in.sums(var), in.sums(share),
+                           in.running(running_mean, running_var, batches, momentum)},
+                x);
   }
 };
 

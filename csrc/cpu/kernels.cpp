@@ -34,6 +34,15 @@ struct Coefficients {
       if (p.data) slope[i] *= s[i];
     }
   }
+
+  // Multiplies p and q by -weight * s * share.
+  void weigh(const Problem& problem, const Table share) const {
+    for (int64_t d = 0, i = 0; d < problem.domains; ++d)
+      for (int64_t c = 0; c < problem.channels; ++c, ++i) {
+        const A factor = -scale[i] * share.at<A>(d, c);
+        slope[i] *= factor, shift[i] *= factor;
+      }
+  }
 };
 
 // Calls visit(entry, first sum, second sum) for each entry of [domains, channels].
@@ -63,6 +72,7 @@ void compute(const Forward& job) {
 template <class T, class A = Wide<T>>
 void compute(const Backward& job) {
   const Coefficients<A> k(job.problem, job.norm, job.p, job.q);
+  if (job.share.data) k.weigh(job.problem, job.share);
   const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift;
   const bool shifted = job.p.data || job.q.data;
   const auto totals = sweep<T, A>(job.problem, job.dweight, on_cache_lines(job.dx, job.dresidual), [=] BODY(at) {
@@ -123,8 +133,7 @@ void compute(const Statistics& job) {
   });
   for_each_total(problem, totals, [&](int64_t i, double sum, double squares) {
     const double count = std::max<int64_t>(counts[i / channels], 1), offset = sum / count;
-    static_cast<A*>(job.mean)[i] = pivots[i] + offset;
-    static_cast<A*>(job.var)[i] = std::max(squares / count - offset * offset, 0.0);
+    record<A>(job, i, count, pivots[i] + offset, std::max(squares / count - offset * offset, 0.0));
   });
 }
 

@@ -28,7 +28,7 @@ struct Coefficients {
 template <class A>
 struct Tables {
   Normaliser norm;
-  Table p, shift;
+  Table p, shift, share;
 
   __device__ __forceinline__ A s(int64_t domain, int64_t channel) const {
     return inverse_deviation(*row(norm.var, domain, channel));
@@ -50,6 +50,12 @@ struct Tables {
       const A s = inverse_deviation(var[c]);
       k[c].scale *= s;
       if (p.data) k[c].slope *= s;
+    }
+    if (!share.data) return;
+#pragma unroll
+    for (int c = 0; c < N; ++c) {
+      const A factor = -k[c].scale * __ldg(row(share, domain, channel) + c);
+      k[c].slope *= factor, k[c].shift *= factor;
     }
   }
 
@@ -104,7 +110,7 @@ struct BackwardOperation : Streams<2, 2, const uint8_t> {
 
   explicit BackwardOperation(const Backward& job)
       : Streams{{job.dy, job.dweight || job.p.data ? job.x : nullptr}, {job.dx, job.dresidual}, job.mask},
-        tables{job.norm, job.p, job.q},
+        tables{job.norm, job.p, job.q, job.share},
         dweight(static_cast<A*>(job.dweight)),
         dbias(static_cast<A*>(job.dbias)) {}
 
@@ -186,10 +192,9 @@ struct StatisticsOperation : Streams<1, 0, void> {
   struct {
     __device__ __forceinline__ void read(int64_t, int64_t, Coefficients<A>*) const {}
   } tables{};
-  A *mean, *var;
+  Statistics job;
 
-  explicit StatisticsOperation(const Statistics& job)
-      : Streams{{job.x}, {}, nullptr}, mean(static_cast<A*>(job.mean)), var(static_cast<A*>(job.var)) {}
+  explicit StatisticsOperation(const Statistics& job) : Streams{{job.x}, {}, nullptr}, job(job) {}
 
   __device__ __forceinline__ void apply(const Coefficients<A>&, const A* in, bool& live, A*, Tally& tally) const {
     if (!live) return;
@@ -200,8 +205,7 @@ struct StatisticsOperation : Streams<1, 0, void> {
   MABN_INLINE bool wants_sums() const { return true; }
 
   __device__ __forceinline__ void finish(int64_t, int64_t, int64_t entry, const Sum& sum) const {
-    mean[entry] = sum.mean;
-    var[entry] = sum.count == 0 || sum.squares < 0 ? A(0) : sum.squares / sum.count;
+    record<A>(job, entry, sum.count, sum.mean, sum.count == 0 || sum.squares < 0 ? A(0) : sum.squares / sum.count);
   }
 };
 

@@ -1,6 +1,5 @@
 """Batch norm with each domain's own batch statistics."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +8,8 @@ from torch import Tensor
 
 from mabn_fast.functional import arguments, operators
 from mabn_fast.functional.plan import Plan, is_transformed, needs_plain_ops, quick_apply, records_gradient
-from mabn_fast.kernels.interface import MaybeTensor, Normaliser
-from mabn_fast.kernels.reference import REFERENCE, counts
+from mabn_fast.kernels.interface import MaybeTensor, Normaliser, Running
+from mabn_fast.kernels.reference import REFERENCE
 
 
 def domain_batch_norm(
@@ -55,40 +54,41 @@ def _run(
     plan = Plan.of(x, num_domains, activation, eps)
     inputs = x, residual, weight, bias, domain
     if needs_plain_ops():
-        y, mean, var, _ = DomainBatchNorm.forward(*inputs, replace(plan, backend=REFERENCE), False)
+        y, mean, var, *_ = DomainBatchNorm.forward(*inputs, replace(plan, backend=REFERENCE), None, False)
     else:
-        y, mean, var, _ = run_checked(*inputs, plan)
+        y, mean, var = run_checked(*inputs, plan)
     return (y, mean[None], var[None]) if domain is None else (y, mean, var)
 
 
-def run_checked(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, MaybeTensor]:
-    """For a caller that has checked (x, residual, weight, bias, domain, plan) itself. Adds the ReLU mask."""
+def run_checked(*inputs: Any, running: Running | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """For a caller that has checked (x, residual, weight, bias, domain, plan) itself."""
     if records_gradient(*inputs[:4]):
-        return _apply(*inputs, inputs[-1].relu)
-    return DomainBatchNorm.forward(*inputs, False)
+        return _apply(*inputs, running, inputs[-1].relu)[:3]
+    return DomainBatchNorm.forward(*inputs, running, False)[:3]
 
 
 class DomainBatchNorm(torch.autograd.Function):
     @staticmethod
-    def forward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, MaybeTensor]:
-        x, residual, weight, bias, domain, plan, want_mask = inputs
+    def forward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, MaybeTensor]:
+        x, residual, weight, bias, domain, plan, running, want_mask = inputs
         problem = plan.problem(domain)
-        mean, var = plan.backend.statistics(problem, x)
+        mean, var, share = plan.backend.statistics(problem, x, running)
         norm = Normaliser(mean, var, weight, plan.eps)
         y, mask = plan.backend.forward(problem, norm, x, bias, residual, plan.relu, want_mask)
-        return y, mean, var, mask
+        return y, mean, var, share, mask
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[MaybeTensor, ...]) -> None:
-        x, _, weight, _, domain, ctx.plan, _ = inputs
+        x, _, weight, _, domain, ctx.plan, *_ = inputs
         ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(output[3])
         ctx.save_for_backward(x, weight, domain, *output[1:])
 
     @staticmethod
     def backward(
-        ctx: Any, dy: MaybeTensor, dmean: MaybeTensor, dvar: MaybeTensor, _: None
+        ctx: Any, dy: MaybeTensor, dmean: MaybeTensor, dvar: MaybeTensor, *_: None
     ) -> tuple[MaybeTensor, ...]:
-        x, weight, domain, mean, var, mask = ctx.saved_tensors
+        x, weight, domain, mean, var, share, mask = ctx.saved_tensors
         need_x, need_residual, need_weight, need_bias = ctx.needs_input_grad[:4]
         plan = ctx.plan
         if torch.is_grad_enabled() or is_transformed():  # a second order, through the statistics too
@@ -96,21 +96,21 @@ class DomainBatchNorm(torch.autograd.Function):
         backend, problem, norm = plan.backend, plan.problem(domain), Normaliser(mean, var, weight, plan.eps)
         dy = torch.zeros_like(x) if dy is None else dy
 
-        _, _, dweight, dbias = backend.backward(problem, norm, dy, x, mask, (False, False, True))
+        dweight, dbias = backend.backward(problem, norm, dy, x, mask, (False, False, True))[2:]
         dx = dresidual = None
         if need_x or (need_residual and plan.relu):
-            # Through the statistics, x also gets p * h + q.
-            count = max(x.shape[0] * math.prod(x.shape[2:]), 1) if domain is None else counts(problem, x)
-            inverse_deviation = (var + plan.eps).rsqrt()
-            factor = weight * inverse_deviation / -count
-            p, q = factor * dweight, factor * dbias
-            p = p if dvar is None else p + 2 * dvar / (inverse_deviation * count)
-            q = q if dmean is None else q + dmean / count
+            # Through the statistics, x also gets p * h + q. The kernel makes those from the sums alone.
+            through = dweight, dbias, share
+            if dmean is not None or dvar is not None:
+                s = (var + plan.eps).rsqrt()
+                p = (0 if dvar is None else 2 * dvar / s) - weight * s * dweight
+                q = (0 if dmean is None else dmean) - weight * s * dbias
+                through = p * share, q * share, None
             want = need_x, need_residual and plan.relu, False
-            dx, dresidual, _, _ = backend.backward(problem, norm, dy, x, mask, want, p, q)
+            dx, dresidual = backend.backward(problem, norm, dy, x, mask, want, *through)[:2]
         if need_residual and not plan.relu:
             dresidual = dy
-        return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, *(None,) * 3
+        return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, *(None,) * 4
 
 
 _apply = quick_apply(DomainBatchNorm)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from mabn_fast.functional.arguments import prefers_channels_last
 from mabn_fast.kernels.interface import Normaliser, Problem
-from mabn_fast.kernels.reference import counts
 from mabn_fast.kernels.selection import backend_for
 
 
@@ -19,19 +18,18 @@ def domain_statistics(x: Tensor, domain: Tensor, num_domains: int) -> tuple[Tens
 class _Statistics(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        mean, var = backend_for(x.device).statistics(problem, x)
+        mean, var, share = backend_for(x.device).statistics(problem, x)
         ctx.problem = problem
-        ctx.save_for_backward(x, mean)
+        ctx.save_for_backward(x, mean, share)
         return mean, var
 
     @staticmethod
     def backward(ctx: Any, dmean: Tensor, dvar: Tensor) -> tuple[Tensor | None, None]:
         if torch.is_grad_enabled():
             raise NotImplementedError("domain_statistics has no second derivative")
-        x, mean = ctx.saved_tensors
-        count = counts(ctx.problem, x)
+        x, mean, share = ctx.saved_tensors
         # With unit variance and no weight, the backward kernel gives p * (x - mean) + q.
         norm = Normaliser(mean, torch.ones_like(mean), torch.zeros_like(mean), 0.0)
-        p, q = 2 * dvar / count, dmean / count
+        p, q = 2 * dvar * share, dmean * share
         dx, *_ = backend_for(x.device).backward(ctx.problem, norm, x, x, None, (True, False, False), p, q)
         return dx, None

@@ -10,19 +10,20 @@ import math
 import torch
 from torch import Tensor
 
-from mabn_fast.kernels.interface import MaybeTensor, Normaliser, Problem, table_dtype
+from mabn_fast.kernels.interface import MaybeTensor, Normaliser, Problem, Running, table_dtype
 
 _PROBLEM = "Tensor? domain, int num_domains, bool channels_last"
 _SCHEMAS = {
     "forward": "Tensor x, Tensor? residual, Tensor mean, Tensor var, Tensor weight, Tensor bias, "
     f"{_PROBLEM}, float eps, bool relu, Tensor(a!) y, Tensor(b!)? mask",
-    "backward": "Tensor dy, Tensor? x, Tensor? mask, Tensor? p, Tensor? q, "
+    "backward": "Tensor dy, Tensor? x, Tensor? mask, Tensor? p, Tensor? q, Tensor? share, "
     f"Tensor mean, Tensor var, Tensor weight, {_PROBLEM}, float eps, "
     "Tensor(a!)? dx, Tensor(b!)? dresidual, Tensor(c!)? dweight, Tensor(d!)? dbias",
     "double_backward": "Tensor dy, Tensor? x, Tensor? mask, Tensor? u, Tensor? v, Tensor? p, Tensor? q, "
     f"Tensor mean, Tensor var, Tensor weight, {_PROBLEM}, float eps, "
     "Tensor(a!)? d_dy, Tensor(b!)? d_x, Tensor(c!)? d_weight",
-    "statistics": f"Tensor x, {_PROBLEM}, Tensor(a!) mean, Tensor(b!) var",
+    "statistics": f"Tensor x, {_PROBLEM}, float momentum, Tensor(a!) mean, Tensor(b!) var, "
+    "Tensor(c!) share, Tensor(d!)? running_mean, Tensor(e!)? running_var, Tensor(f!)? batches",
 }
 _LARGE_BYTES, _PAGE_BYTES = 1 << 20, 4096
 
@@ -116,6 +117,7 @@ class Compiled:
         want: tuple[bool, bool, bool],
         p: MaybeTensor = None,
         q: MaybeTensor = None,
+        share: MaybeTensor = None,
     ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
         dy = _dense(problem, dy)
         results = (
@@ -124,7 +126,7 @@ class Compiled:
             _new_sums(problem, dy) if want[2] else None,
             _new_sums(problem, dy) if want[2] else None,
         )
-        inputs = dy, *_all_dense(problem, x), mask, *_rows(p, q, norm.mean, norm.var, norm.weight)
+        inputs = dy, *_all_dense(problem, x), mask, *_rows(p, q, share, norm.mean, norm.var, norm.weight)
         self._launch("backward", inputs, problem, norm.eps, *results)
         return results
 
@@ -149,10 +151,14 @@ class Compiled:
         self._launch("double_backward", inputs, problem, norm.eps, *results)
         return results
 
-    def statistics(self, problem: Problem, x: Tensor) -> tuple[Tensor, Tensor]:
-        mean, var = _new_sums(problem, x), _new_sums(problem, x)
-        self._launch("statistics", (_dense(problem, x),), problem, mean, var)
-        return mean, var
+    def statistics(
+        self, problem: Problem, x: Tensor, running: Running | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        results = _new_sums(problem, x), _new_sums(problem, x), _new_sums(problem, x)
+        tracked = (running.mean, running.var, running.batches) if running else (None, None, None)
+        momentum = running.momentum if running else 0.0
+        self._launch("statistics", (_dense(problem, x),), problem, momentum, *results, *tracked)
+        return results
 
     def unpack_mask(self, problem: Problem, mask: MaybeTensor, like: Tensor) -> MaybeTensor:
         if mask is None:

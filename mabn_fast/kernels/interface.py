@@ -37,6 +37,16 @@ class Normaliser:
     eps: float
 
 
+@dataclass(slots=True)
+class Running:
+    """A layer's running statistics: each a dense [C] in `table_dtype`, and their int64 count of batches."""
+
+    mean: Tensor
+    var: Tensor
+    batches: Tensor
+    momentum: float
+
+
 class Backend(Protocol):
     name: str
 
@@ -62,10 +72,13 @@ class Backend(Protocol):
         want: tuple[bool, bool, bool],
         p: MaybeTensor = None,
         q: MaybeTensor = None,
+        share: MaybeTensor = None,
     ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
         """dx = weight * s * g + p * h + q; dresidual = g; dweight = sum(g * h); dbias = sum(g).
 
         `want` selects dx, dresidual and the two sums. p and q carry what flows through batch statistics.
+        With `share`, both are first multiplied by -weight * s * share: given an earlier call's dweight and
+        dbias, that makes dx the whole gradient of a training batch norm.
         """
 
     def double_backward(
@@ -83,8 +96,13 @@ class Backend(Protocol):
         u, v, p and q are the cotangents of `backward`'s four results. `want` selects the three here.
         """
 
-    def statistics(self, problem: Problem, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each domain's mean and biased variance; both 0 for a domain with no image."""
+    def statistics(
+        self, problem: Problem, x: Tensor, running: Running | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each domain's mean, biased variance and share = 1 / count; 0, 0 and 1 for one with no image.
+
+        `running` is updated as torch does it, versions untouched. That needs one domain and two values.
+        """
 
     def unpack_mask(self, problem: Problem, mask: MaybeTensor, like: Tensor) -> MaybeTensor:
         """m as a boolean tensor, the form that the reference back end takes."""

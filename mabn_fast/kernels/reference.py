@@ -8,13 +8,13 @@ import math
 import torch
 from torch import Tensor
 
-from mabn_fast.kernels.interface import MaybeTensor, Normaliser, Problem, table_dtype
+from mabn_fast.kernels.interface import MaybeTensor, Normaliser, Problem, Running, table_dtype
 
 
-def counts(problem: Problem, x: Tensor) -> Tensor:
-    """How many values each sum has, at least 1, shaped to divide the sums."""
-    positions = x.new_full((x.shape[0], 1), math.prod(x.shape[2:]), dtype=torch.int64)
-    return _sum(problem, positions).clamp(min=1)
+def _counts(problem: Problem, x: Tensor) -> Tensor:
+    """How many values each sum has, at least 1."""
+    positions = x.new_full(x.shape[:2], math.prod(x.shape[2:]), dtype=torch.int64)
+    return _sum(problem, positions).clamp(min=1).to(table_dtype(x.dtype))
 
 
 def _sum(problem: Problem, values: Tensor) -> Tensor:
@@ -86,9 +86,13 @@ class Reference:
         want: tuple[bool, bool, bool],
         p: MaybeTensor = None,
         q: MaybeTensor = None,
+        share: MaybeTensor = None,
     ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
         want_dx, want_dresidual, want_sums = want
         g = _masked(mask, _widen(dy))
+        if share is not None:
+            factor = -norm.weight * _inverse_deviation(norm) * share
+            p, q = (None if t is None else t * factor for t in (p, q))
         return (
             _pull_back(problem, norm, g, x, p, q).to(dy.dtype) if want_dx else None,
             g.to(dy.dtype) if want_dresidual else None,
@@ -117,10 +121,17 @@ class Reference:
             d_x = (g * _spread(problem, s * (0 if p is None else p), dy)).to(dy.dtype)
         return d_dy, d_x, s * _sum(problem, g * u) if want[2] else None
 
-    def statistics(self, problem: Problem, x: Tensor) -> tuple[Tensor, Tensor]:
-        values, count = _widen(x), counts(problem, x)
+    def statistics(
+        self, problem: Problem, x: Tensor, running: Running | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        values, count = _widen(x), _counts(problem, x)
         mean = _sum(problem, values) / count
-        return mean, _sum(problem, (values - _spread(problem, mean, x)).square()) / count
+        squares = _sum(problem, (values - _spread(problem, mean, x)).square())
+        if running is not None:
+            for old, new in (running.mean, mean), (running.var, squares / (count - 1)):
+                old.data.mul_(1 - running.momentum).add_(new.data, alpha=running.momentum)
+            running.batches.data.add_(1)
+        return mean, squares / count, 1 / count
 
     def unpack_mask(self, problem: Problem, mask: MaybeTensor, like: Tensor) -> MaybeTensor:
         return mask

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from mabn_fast.functional import domain, domain_batch_norm, frozen, frozen_batch_norm
 from mabn_fast.functional.arguments import DTYPES, add_and_activate, can_fuse, has_channels_last_strides
 from mabn_fast.functional.plan import Plan, is_transformed
-from mabn_fast.kernels.interface import table_dtype
+from mabn_fast.kernels.interface import Running, table_dtype
 
 
 class Fusable(nn.Module):
@@ -48,8 +48,10 @@ class FusedBatchNorm(Fusable, _BatchNorm):
         if plan is None:
             y, means, variances = domain_batch_norm(x, weight, bias, None, 1, residual, activation, self.eps)
             statistics = means[0], variances[0]
+        elif running := self._running_for_kernel(mean, var, weight):
+            return domain.run_checked(x, residual, weight, bias, None, plan, running=running)[0]
         else:
-            y, batch_mean, batch_var, _ = domain.run_checked(x, residual, weight, bias, None, plan)
+            y, batch_mean, batch_var = domain.run_checked(x, residual, weight, bias, None, plan)
             statistics = batch_mean, batch_var
         if self.training and self.track_running_stats:
             self._track((mean, var), statistics, x.numel() // x.shape[1])
@@ -79,6 +81,19 @@ class FusedBatchNorm(Fusable, _BatchNorm):
             x.new_ones(x.shape[1]) if weight is None else weight,
             x.new_zeros(x.shape[1]) if bias is None else bias,
         )
+
+    def _running_for_kernel(self, mean: Tensor | None, var: Tensor | None, weight: Tensor) -> Running | None:
+        """The usual running statistics, which the kernel updates in passing. `_track` takes any others."""
+        batches, momentum = self.num_batches_tracked, self.momentum
+        if mean is None or var is None or batches is None or not isinstance(momentum, int | float):
+            return None
+        is_usual = (
+            self.track_running_stats
+            and (batches.dtype, batches.device, batches.dim()) == (torch.int64, weight.device, 0)
+            and mean.stride() == var.stride() == (1,)
+            and not (mean.requires_grad or var.requires_grad)
+        )
+        return Running(mean, var, batches, momentum) if is_usual else None
 
     def _track(self, running: tuple[Tensor | None, ...], batch: tuple[Tensor, Tensor], count: int) -> None:
         rate: float | Tensor = self.momentum or 0.0

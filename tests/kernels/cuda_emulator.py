@@ -1,8 +1,8 @@
 """The shipped CUDA source, compiled for the host under ASan and UBSan, as a back end for CPU tensors.
 
 A request is int64s (the operator, its scalars and sizes, the number of tensors), then each tensor's
-size, misalignment, row stride and bytes. The reply is a line with any failed assertion, then each
-tensor's bytes.
+size, misalignment, row stride and bytes. The reply is a line with the number of launches and any
+failed assertion, then each tensor's bytes.
 """
 
 import ctypes
@@ -35,6 +35,7 @@ def build(folder, source=SOURCE, flags=()):
 class EmulatedCuda(RemoteBackend):
     def __init__(self, program):
         super().__init__("emulated")
+        self.launches = 0
         self.log = program.with_name("log")
         with self.log.open("w") as log:
             environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
@@ -48,7 +49,8 @@ class EmulatedCuda(RemoteBackend):
         scalars = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
         tensors = [value for name, value in arguments.items() if name not in scalars]
         like, send = tensors[0], self.process.stdin.write
-        options = OPERATORS.index(operator), self.as_if_large, scalars.get("relu", 0), scalars.get("eps", 0)
+        real = scalars["momentum" if operator == "statistics" else "eps"]
+        options = OPERATORS.index(operator), self.as_if_large, scalars.get("relu", 0), real
         sizes = *like.shape[:2], math.prod(like.shape[2:]), scalars["num_domains"], scalars["channels_last"]
         send(struct.pack("3qd7q", *options, DTYPES.index(like.dtype), *sizes, len(tensors)))
         for t in tensors:
@@ -65,8 +67,10 @@ class EmulatedCuda(RemoteBackend):
         for t in tensors:
             if t is not None:
                 ctypes.memmove(t.data_ptr(), self.process.stdout.read(_span(t)), _span(t))
-        if status.strip():
-            raise RuntimeError(f"device-side assert: {status.decode()}")
+        launches, _, assertion = status.decode().partition(" ")
+        self.launches += int(launches)
+        if assertion.strip():
+            raise RuntimeError(f"device-side assert: {assertion}")
 
 
 def _span(t):

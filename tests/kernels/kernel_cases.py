@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from mabn_fast.kernels.interface import Normaliser, Problem, table_dtype
+from mabn_fast.kernels.interface import Normaliser, Problem, Running, table_dtype
 from mabn_fast.kernels.reference import REFERENCE
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
@@ -58,10 +58,22 @@ class Inputs:
             rows = () if shared else (self.num_domains,)
             table = torch.randn(*rows, channels, dtype=table_dtype(self.dtype))
             self.values[name] = table.abs() + 0.1 if name == "var" else table
+        self.values["share"], self.running = None, None
+
+    def train(self):
+        """Adds what only a training layer gives: `share`, and for one domain, running statistics."""
+        self.values["share"] = self.values["var"].flip(-1)
+        if self.domain is None:
+            mean, var = self.values["mean"].clone(), self.values["var"].clone()
+            self.running = Running(mean, var, torch.tensor(2**40), momentum=0.3)
+        return self
 
     def run(self, backend, device, primitive, want=None):
         values = {name: self._place(name, t, device) for name, t in self.values.items()}
         domain = None if self.domain is None else self.domain.to(device)
+        if running := self.running:
+            tensors = (t.to(device) for t in (running.mean, running.var, running.batches))
+            self.running = Running(*tensors, running.momentum)
         backend.as_if_large = self.case.as_if_large
         return [t if t is None else t.cpu() for t in self._call(backend, primitive, want, values, domain)]
 
@@ -70,14 +82,14 @@ class Inputs:
         values = {name: t if t is None or name == "mask" else t.double() for name, t in self.values.items()}
         if magnitudes:
             values = {name: t if t is None or name == "mask" else t.abs() for name, t in values.items()}
-            values["mean"] = -values["mean"]
+            values |= {name: -values[name] for name in ("mean", "share") if values[name] is not None}
         return self._call(REFERENCE, primitive, want, values, self.domain)
 
     def check(self, backend, device, primitive, want=None):
         results = self.run(backend, device, primitive, want)
         expected, magnitudes = self.expect(primitive, want), self.expect(primitive, want, magnitudes=True)
         if primitive == "statistics":
-            magnitudes = magnitudes[0], 4 * expected[1]  # the variance must be right however large the mean
+            magnitudes = magnitudes[0], 4 * expected[1], expected[2]  # however large the mean is
         # rsqrt on a GPU is good to 2 ulp, and a handful of roundings follow it.
         slack = [m if m is None else 8 * self.unit * m for m in magnitudes]
         if primitive == "forward" and results[1] is not None:
@@ -93,19 +105,19 @@ class Inputs:
         problem = Problem(domain, self.num_domains, self.case.channels_last)
         norm = Normaliser(t["mean"], t["var"], t["weight"], self.eps)
         if primitive == "statistics":
-            return list(backend.statistics(problem, t["x"]))
+            return list(backend.statistics(problem, t["x"], None if backend is REFERENCE else self.running))
         if primitive == "forward":
             y, mask = backend.forward(problem, norm, t["x"], t["bias"], t["residual"], *want or (True, True))
             return [y, backend.unpack_mask(problem, mask, y)]
         shared, want = (problem, norm, t["dy"], t["x"], t["mask"]), want or (True, True, True)
         if primitive == "backward":
-            return list(backend.backward(*shared, want, t["p"], t["q"]))
+            return list(backend.backward(*shared, want, t["p"], t["q"], t["share"]))
         return list(backend.double_backward(*shared, (t["u"], t["v"], t["p"], t["q"]), want))
 
     def _place(self, name, t, device):
         if t is None:
             return None
-        if name in TABLES:  # a slice of a wider table, which ends where its memory does
+        if name in (*TABLES, "share"):  # a slice of a wider table, which ends where its memory does
             return torch.cat([torch.full_like(t[..., :1], math.nan), t], -1).to(device)[..., 1:]
         t = t.movedim(1, -1) if self.case.channels_last else t
         if name == "mask":

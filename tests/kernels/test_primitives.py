@@ -7,8 +7,9 @@ import cuda_emulator
 import numpy as np
 import pytest
 import torch
-from kernel_cases import CASES, DTYPES, LARGE_CASES, Case, Inputs
+from kernel_cases import CASES, DTYPES, LARGE_CASES, Case, Inputs, assert_rounded
 from remote_backend import OPERATORS
+from simulated_gpu.launches import own_launches
 from triton_interpreter import InterpretedTriton
 
 from mabn_fast.kernels import native
@@ -110,6 +111,49 @@ def test_absent_inputs_and_unwanted_results(target, case, primitive):
         inputs.check(*target, primitive, tuple(map(bool, want)))
 
 
+# With a gather and without, and with several blocks that each finish some channels.
+TRAINING = [
+    Case((3, 5, 7, 7), domains="none"),
+    Case((2, 3, 4), dtype="fp64", domains="none"),
+    Case((2, 16, 3, 3), True, "bf16", "none"),
+    Case((3, 600), True, domains="none"),
+    Case((3, 64, 14, 14), True, "fp16", "none"),
+]
+
+
+@pytest.mark.parametrize("case", [*TRAINING, *SMALL], ids=str)
+@everywhere
+def test_backward_makes_the_statistics_terms_from_the_sums(target, case):
+    Inputs(case).train().check(*target, "backward", (True, True, False))
+
+
+@pytest.mark.parametrize("case", TRAINING, ids=str)
+@everywhere
+def test_running_statistics_move_as_in_torch(target, case):
+    inputs = Inputs(case).train()
+    x, mean, var = (inputs.values[name].double() for name in ("x", "mean", "var"))
+    inputs.check(*target, "statistics")
+    torch.nn.functional.batch_norm(x, mean, var, training=True, momentum=inputs.running.momentum)
+    for result, exact in (inputs.running.mean, mean), (inputs.running.var, var):
+        assert_rounded(result.cpu(), exact, 4 * inputs.unit * (1 + exact.abs()), "running statistics")
+    assert inputs.running.batches == 2**40 + 1
+
+
+@pytest.mark.parametrize("case", [*SMALL[:2], TRAINING[-1]], ids=str)
+@only_on(["emulated"])
+def test_the_simulated_gpu_counts_the_launches_that_cuda_makes(target, case, monkeypatch):
+    backend, inputs, call = target[0], Inputs(case), target[0].call
+
+    def counted(operator, arguments):
+        before = backend.launches
+        call(operator, arguments)
+        assert backend.launches - before == own_launches(operator, arguments)
+
+    monkeypatch.setattr(backend, "call", counted)
+    for primitive, want in [*((name, None) for name in OPERATORS), ("backward", (True, True, False))]:
+        inputs.run(*target, primitive, want)
+
+
 @pytest.mark.parametrize("case", SMALL, ids=str)
 @everywhere
 def test_nan_and_infinity_go_where_they_do_in_torch(target, case):
@@ -163,7 +207,10 @@ def test_statistics_keep_their_digits(target, case, hazard):
         x[len(x) // 2] += 1e6
     else:
         x.fill_(5.3)
-    (mean, var), (exact_mean, exact_var) = inputs.run(*target, "statistics"), inputs.expect("statistics")
+    (mean, var, _), (exact_mean, exact_var, _) = (
+        inputs.run(*target, "statistics"),
+        inputs.expect("statistics"),
+    )
     eps, relative = inputs.unit, 1e-5 if case.dtype == "fp32" else 1e-8
     assert ((mean - exact_mean).abs() <= eps * (exact_mean.abs() + 4 * exact_var.sqrt())).all()
     assert ((var - exact_var).abs() <= relative * exact_var + (eps * exact_mean) ** 2 / 100).all()

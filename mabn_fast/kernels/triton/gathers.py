@@ -27,6 +27,21 @@ def _site(domain, index, channel, channels, first, end, chunks, SLAB: tl.constex
     return row.to(tl.int64) * channels + channel, ours & (channel < channels)
 
 
+@triton.jit
+def _follow(running, new, momentum, live):
+    """Several threads may hold one entry, so all must read it before any writes."""
+    moved = tl.load(running, live, 0.0).to(tl.float64) * (1 - momentum) + new * momentum
+    tl.debug_barrier()
+    tl.store(running, moved.to(running.dtype.element_ty), live)
+
+
+@triton.jit
+def _count(batches):
+    counted = tl.load(batches) + 1
+    tl.debug_barrier()
+    tl.store(batches, counted)
+
+
 # fmt: off
 @kernel
 def sums(first_partial, second_partial, first_total, second_total,
@@ -48,7 +63,8 @@ def sums(first_partial, second_partial, first_total, second_total,
 
 
 @kernel
-def moments(counts, pivots, offsets, squares, mean, var,
+def moments(counts, pivots, offsets, squares, mean, var, share,
+            running_mean, running_var, batches, momentum: tl.float64,
             domain, domains, channels, rows, chunks,
             SLAB: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     """The mean first, then each chunk's squares moved from its pivot to that mean. In fp64."""
@@ -72,6 +88,13 @@ def moments(counts, pivots, offsets, squares, mean, var,
         total += tl.load(squares + at, live, 0.0) + moved
         row += HEIGHT
     spread = tl.sum(total, 0, keep_dims=True) / size
-    tl.store(mean + entry, centre.to(mean.dtype.element_ty), channel < channels)
-    tl.store(var + entry, tl.where(spread < 0, 0.0, spread).to(var.dtype.element_ty), channel < channels)
+    spread, live = tl.where(spread < 0, 0.0, spread), channel < channels
+    tl.store(mean + entry, centre.to(mean.dtype.element_ty), live)
+    tl.store(var + entry, spread.to(var.dtype.element_ty), live)
+    tl.store(share + entry, (1 / size).to(share.dtype.element_ty), live)
+    if batches is not None:
+        _follow(running_mean + entry, centre, momentum, live)
+        _follow(running_var + entry, spread * (size / (size - 1)), momentum, live)
+        if tl.program_id(0) == 0:
+            _count(batches)
 # fmt: on

@@ -32,7 +32,7 @@ class _Job:
         with torch.cuda.device(self.device):
             kernel[(g.rows * g.groups,)](*arguments, *sizes, T=g.tiling, **constants, **_OPTIONS)
 
-    def gather(self, kernel: Any, *arguments: MaybeTensor) -> None:
+    def gather(self, kernel: Any, *arguments: object) -> None:
         g = self.geometry
         height, width = gather_tile(g.chunks if g.tiling.slab == "domain" else g.rows)
         sizes = self.domain, self.domains, self.channels, g.rows, g.chunks
@@ -64,10 +64,10 @@ def forward(*arguments: Any) -> None:
 
 
 def backward(*arguments: Any) -> None:
-    dy, x, mask, p, q, mean, var, weight, *problem, eps, dx, dresidual, dweight, dbias = arguments
+    dy, x, mask, p, q, share, mean, var, weight, *problem, eps, dx, dresidual, dweight, dbias = arguments
     if _is_empty(dy, dweight, dbias):
         return
-    job, tables = _Job(dy, *problem), _tables(mean, var, weight, p, q)
+    job, tables = _Job(dy, *problem), _tables(mean, var, weight, p, q, share)
     partials = job.partial_for(dweight), job.partial_for(dbias)
     job.sweep(sweeps.backward, dy, x, mask, dx, dresidual, *partials, *tables, EPS=eps)
     if partials[0] is not dweight:
@@ -86,10 +86,11 @@ def double_backward(*arguments: Any) -> None:
 
 
 def statistics(*arguments: Any) -> None:
-    x, *problem, mean, var = arguments
+    x, *problem, momentum, mean, var, share, running_mean, running_var, batches = arguments
     if _is_empty(x, mean, var):
+        share.fill_(1)
         return
     job = _Job(x, *problem)
     partials = [job.new_partial(mean) for _ in range(4)]
     job.sweep(sweeps.statistics, x, *partials)
-    job.gather(gathers.moments, *partials, mean, var)
+    job.gather(gathers.moments, *partials, mean, var, share, running_mean, running_var, batches, momentum)

@@ -57,6 +57,7 @@ def forward(x, residual, y, mask,
 @kernel
 def backward(dy, x, mask, dx, dresidual, dweight, dbias,
              mean, mean_stride, var, var_stride, weight, weight_stride, p, p_stride, q, q_stride,
+             share, share_stride,
              domain, images, domains, lines, packs, steps, T: tl.constexpr, EPS: tl.constexpr):
     """dx = weight * s * g + p * h + q; dresidual = g; dweight = sum(g * h); dbias = sum(g).
 
@@ -69,6 +70,9 @@ def backward(dy, x, mask, dx, dresidual, dweight, dbias,
         slope = coefficient(p, p_stride, owner) * s
     if q is not None:
         shift = coefficient(q, q_stride, owner)
+    if share is not None:
+        factor = -scale * coefficient(share, share_stride, owner)
+        slope, shift = slope * factor, shift * factor
     weighted, plain = zero_tile(s.dtype, T), zero_tile(s.dtype, T)
     step = 0
     while step < steps:

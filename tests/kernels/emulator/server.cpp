@@ -34,16 +34,18 @@ struct Buffer {
 struct Launcher {
   int64_t enough_blocks;
   mutable Buffer partial;
+  mutable int launches = 0;
 
   void* scratch(int64_t bytes) const { return partial.allocate(bytes, 0), partial.data; }
 
   template <class Kernel, class... Arguments>
   void launch(Kernel kernel, int64_t blocks, const Arguments&... arguments) const {
+    ++launches;
     host::run_grid(blocks, cuda::kThreads, [&] { kernel(arguments...); });
   }
 };
 
-// `t` holds the operator's tensors, in its schema's order.
+// `t` holds the operator's tensors, in its schema's order. `eps` stands for the momentum of the statistics too.
 void run(int64_t operation, Problem problem, double eps, bool relu, const std::vector<Buffer>& t, const Launcher& launcher) {
   const auto with = [&](const int64_t* domain) { return problem.domain = domain, problem; };
 #ifndef ONLY_FP32_BACKWARD
@@ -54,10 +56,11 @@ void run(int64_t operation, Problem problem, double eps, bool relu, const std::v
     cuda::launch<cuda::DoubleBackwardOperation>(
         DoubleBackward{with(t[10]), {t[7], t[8], t[9], eps}, t[5], t[6], t[0], t[1], t[3], t[4], t[2], t[11], t[12], t[13]},
         launcher);
-  if (operation == 3) cuda::launch<cuda::StatisticsOperation>(Statistics{with(t[1]), t[0], t[2], t[3]}, launcher);
+  if (operation == 3)
+    cuda::launch<cuda::StatisticsOperation>(Statistics{with(t[1]), t[0], t[2], t[3], t[4], {t[5], t[6], t[7], eps}}, launcher);
 #endif
   if (operation == 1) {
-    const Backward job{with(t[8]), {t[5], t[6], t[7], eps}, t[3], t[4], t[0], t[1], t[2], t[9], t[10], t[11], t[12]};
+    const Backward job{with(t[9]), {t[6], t[7], t[8], eps}, t[3], t[4], t[5], t[0], t[1], t[2], t[10], t[11], t[12], t[13]};
 #ifdef ONLY_FP32_BACKWARD
     cuda::launch_as<float>(cuda::BackwardOperation<float>(job), job.problem, launcher);
 #else
@@ -81,8 +84,9 @@ int main() {
       if (std::fread(tensor.data, 1, bytes, stdin) != size_t(bytes)) return 1;
     }
     host::failed_assertion = nullptr;
-    run(operation, problem, eps, relu, tensors, {as_if_large ? 1 : cuda::kEnoughBlocks});
-    std::printf("%s\n", host::failed_assertion ? host::failed_assertion : "");
+    const Launcher launcher{as_if_large ? 1 : cuda::kEnoughBlocks};
+    run(operation, problem, eps, relu, tensors, launcher);
+    std::printf("%d %s\n", launcher.launches, host::failed_assertion ? host::failed_assertion : "");
     for (const Buffer& tensor : tensors)
       if (tensor.data) std::fwrite(tensor.data, 1, tensor.bytes, stdout);
     std::fflush(stdout);
