@@ -44,10 +44,12 @@ if(CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
   if(NOT chosen_architectures)
     # Machine code for each generation from sm_80 on, and PTX for later ones. The kernels use nothing
-    # newer than sm_80, so one PTX serves them all, which halves the build.
+    # newer than sm_80, so one PTX serves them all, which halves the build. sm_75 needs its own, as it
+    # has no instruction that rounds to bf16.
     set(CMAKE_CUDA_ARCHITECTURES OFF)
     execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
     string(REGEX MATCHALL "sm_([89]|[1-9][0-9])0" generations "${known}")
+    string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_75,code=sm_75")
     foreach(code compute_80 ${generations})
       string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_80,code=${code}")
     endforeach()

@@ -1,18 +1,17 @@
 """Prints versions, devices and back ends, and checks each back end against the reference.
 
-Exits with status 1 if one that can run gives a wrong result.
+Says why each other one can't run, and exits with status 1 if one that can gives a wrong result.
 """
 
 import argparse
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from importlib import metadata
-from itertools import product
-from typing import Any
-from unittest import mock
+from itertools import product, takewhile
 
 import torch
 from torch import Tensor
@@ -47,14 +46,10 @@ def main(argv: list[str] | None = None) -> int:
     failed = False
     for name, (device_types, _) in BACKENDS.items():
         device = next((device for device in devices if device.type in device_types), devices[0])
+        if obstacle := _obstacle(name, device) if device.type in device_types else _why_no_gpu():
+            print(f"{name} back end: not available ({obstacle})")
+            continue
         with _forced(name):
-            try:
-                backend_for(device)
-            except UserError as error:
-                print(
-                    f"{name} back end: not available ({error if device.type in device_types else 'no GPU'})"
-                )
-                continue
             problems = _problems(device)
         checked = "second order and graph replay" if device.type == "cuda" else "second order"
         verdict = "FAILED" if problems else f"matches the reference on {device}, {checked} included"
@@ -74,18 +69,52 @@ def _describe(device: torch.device) -> str:
     if device.type == "cpu":
         return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
     major, minor = torch.cuda.get_device_capability(device)
-    return f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}, CUDA {torch.version.cuda}"
+    lacks = "" if major >= 8 else ", no TF32 or bf16 arithmetic"
+    return f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}{lacks}, CUDA {torch.version.cuda}"
 
 
 def _choice(device: torch.device) -> str:
     try:
-        return f"uses the {backend_for(device).name} back end"
+        with warnings.catch_warnings(action="ignore"):  # the reasons follow
+            chosen = backend_for(device).name
     except UserError as error:
         return str(error)
+    if os.environ.get("MABN_FAST_BACKEND") == chosen:
+        return f"uses the {chosen} back end, as MABN_FAST_BACKEND asks"
+    candidates = (name for name, (device_types, _) in BACKENDS.items() if device.type in device_types)
+    passed_over = takewhile(lambda name: name != chosen, candidates)
+    reasons = (f"\n  {name} was passed over: {_obstacle(name, device)}" for name in passed_over)
+    return f"uses the {chosen} back end" + "".join(reasons)
 
 
-def _forced(backend: str) -> AbstractContextManager[Any]:
-    return mock.patch.dict(os.environ, MABN_FAST_BACKEND=backend)
+def _obstacle(backend: str, device: torch.device) -> str | None:
+    try:
+        with _forced(backend):
+            backend_for(device)
+    except UserError as error:
+        return str(error.__cause__ or error)
+    return None
+
+
+def _why_no_gpu() -> str:
+    if not torch.backends.cuda.is_built():
+        return "no GPU: this torch was built without CUDA"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"no GPU among CUDA_VISIBLE_DEVICES={visible!r}"
+    return f"no GPU, or no driver for CUDA {torch.version.cuda}"
+
+
+@contextmanager
+def _forced(backend: str) -> Iterator[None]:
+    before = os.environ.get("MABN_FAST_BACKEND")
+    os.environ["MABN_FAST_BACKEND"] = backend
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["MABN_FAST_BACKEND"]
+        else:
+            os.environ["MABN_FAST_BACKEND"] = before
 
 
 def _problems(device: torch.device) -> list[str]:
@@ -126,13 +155,14 @@ def _inputs(layout: str, dtype: torch.dtype, device: torch.device, seed: int) ->
 
 
 def _results(domain: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
-    """Runs all four kernels."""
+    """Runs all four kernels. There is no convolution or matrix product, so TF32 has no part in it."""
     x, residual, weight, bias = leaves = [t.detach().requires_grad_() for t in inputs[:4]]
     y = frozen_batch_norm(x, inputs[4], inputs[5], weight, bias, domain, residual, "relu")
     first = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
     second = torch.autograd.grad([gradient.square().mean() for gradient in first], leaves)
-    _, mean, var = domain_batch_norm(x, weight, bias, domain, _DOMAINS)
+    trained, mean, var = domain_batch_norm(x, weight, bias, domain, _DOMAINS)
     results = {"output": y, "batch mean": mean, "batch variance": var}
+    (results["gradient through the statistics"],) = torch.autograd.grad(trained, x, inputs[1])
     for order, gradients in (("gradient", first), ("second order", second)):
         names = (f"{order} of {name}" for name in ("x", "residual", "weight", "bias"))
         results |= dict(zip(names, gradients, strict=True))

@@ -24,7 +24,8 @@ def library(variant: str) -> Path:
 def load(name: str, variant: str) -> Compiled:
     path = library(variant)
     if not path.exists():
-        raise ImportError(f"{path} was not built; in a checkout, `pip install -e .` builds it")
+        needs = ", given nvcc and a CUDA build of torch" if name == "cuda" else ""
+        raise ImportError(f"{path} was not built; in a checkout, `pip install -e .` builds it{needs}")
     torch.ops.load_library(str(path))
     if name == "cpu":
         convolution.declare(variant)
@@ -41,5 +42,14 @@ def cuda() -> Compiled:
     obstacle = ctypes.CDLL(str(library("cuda"))).mabn_fast_cuda_obstacle
     obstacle.restype = ctypes.c_char_p
     if reason := obstacle():
-        raise OSError(reason.decode())
+        raise OSError(reason.decode() + _remedy(reason.decode()))
     return backend
+
+
+def _remedy(reason: str) -> str:
+    if "no kernel image" not in reason and "invalid device function" not in reason:
+        return ""
+    major, minor = torch.cuda.get_device_capability()
+    if (major, minor) < (7, 5):
+        return f"; this card is sm_{major}{minor}, and the kernels start at sm_75"
+    return f"; install again with CUDAARCHS={major}{minor} to build for this card"

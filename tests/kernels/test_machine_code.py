@@ -14,7 +14,7 @@ from remote_backend import OPERATORS
 from mabn_fast.kernels import native
 
 triton = pytest.importorskip("triton")  # also for its copy of cuobjdump
-pytestmark = pytest.mark.parametrize("architecture", [80, 90])
+pytestmark = pytest.mark.parametrize("architecture", [75, 80, 90])
 
 # In a mangled name: the element type, and how many of them make 16 bytes.
 FULL_PACKS = re.compile(r"5sweep.*E(fLi4|dLi2|6__halfLi8|13__nv_bfloat16Li8)E")
@@ -58,6 +58,7 @@ def test_cuda(architecture):
 
 # Line lengths that are no multiple of 16, the only thing that Triton would find out for itself.
 TRITON_CASES = {
+    75: [Case((2, 16, 14, 14), domains="none")],
     80: [Case((2, 16, 14, 14)), Case((2, 120, 14, 14), True, "fp16", "none")],
     90: [Case((2, 16, 10, 20), dtype="bf16"), Case((2, 252, 7, 7), True), Case((1100, 6), True, "fp64")],
 }
@@ -69,7 +70,7 @@ def test_triton(architecture, tmp_path):
     backend, binary = CompileOnly(architecture), tmp_path / "kernel.cubin"
     for case in TRITON_CASES[architecture]:
         for primitive in OPERATORS:
-            Inputs(case).run(backend, "cpu", primitive)
+            Inputs(case).train().run(backend, "cpu", primitive)
     assert {kernel.name for kernel in backend.kernels} == {*OPERATORS, "sums", "moments"}
     for kernel in set(backend.kernels):
         binary.write_bytes(kernel.asm["cubin"])
