@@ -65,7 +65,7 @@ class CpuRecorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             raise RuntimeError("a tensor made from host data needs a host-to-device copy")
-        if _syncs(op, args, kwargs):
+        if needs_host_sync(op, args, kwargs):
             raise RuntimeError(f"{op} needs a host sync")
         arguments = _aliases((args, kwargs))
         results = op(*args, **kwargs)
@@ -83,7 +83,7 @@ def _aliases(tree):
     return pytree.tree_map_only(Tensor, Tensor.detach, tree)
 
 
-def _syncs(op, args, kwargs):
+def needs_host_sync(op, args, kwargs):
     if op in (
         aten.index.Tensor,
         aten.index_put.default,

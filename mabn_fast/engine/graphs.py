@@ -1,9 +1,11 @@
 """Record a function's kernels once, then replay them with no Python in between."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -26,11 +28,30 @@ class Recorder(Protocol):
     def replay(self) -> None: ...
 
 
+class _Pool:
+    """The memory that one thread's graphs share on one card, so that they need no more than the largest.
+
+    A replay may overwrite all that another graph made, its outputs included. Yet they may replay in any
+    order, one at a time: `Graphed` keeps inputs and state outside the pool, and copies outputs out at once.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        # The allocator reuses a block only on its own stream, and the default stream can't be captured.
+        self.stream = torch.cuda.Stream(device)
+        # They end together: torch frees a stream's cuBLAS workspace with any graph captured on it.
+        self.graphs: list[torch.cuda.CUDAGraph] = []
+
+
+_POOLS: WeakValueDictionary[tuple[torch.device, int], _Pool] = WeakValueDictionary()
+
+
 class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.stream = torch.cuda.Stream(device)  # the default stream can't be captured
-        self.graph = torch.cuda.CUDAGraph()
+        gc.collect()  # a pool that only dead recorders hold should end now
+        torch.cuda.empty_cache()  # what other streams have cached is of no use to the warm-up
+        self.device, self.graph = device, torch.cuda.CUDAGraph()
+        self.pool = _POOLS.setdefault((device, threading.get_ident()), _Pool(device))
+        self.stream = self.pool.stream
 
     @contextmanager
     def _side_stream(self) -> Iterator[None]:
@@ -48,18 +69,21 @@ class CudaRecorder:
 
     def capture(self, fn: Callable[[], Any]) -> Any:
         gc.collect()  # a dead graph that was freed in the middle of this capture would break it
+        shared = self.pool.graphs[0].pool() if self.pool.graphs else None
         # thread_local: a loader's pinning thread and NCCL's watchdog go on calling CUDA meanwhile.
-        capturing = torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local")
+        capturing = torch.cuda.graph(self.graph, shared, self.stream, capture_error_mode="thread_local")
         failure = None
         try:
             with self._side_stream(), capturing:
                 try:
-                    return fn()
+                    outputs = fn()
                 except Exception as error:
                     failure = error
                     raise
         except RuntimeError as error:  # ending a broken capture raises an error that hides the cause
             raise failure or error from None
+        self.pool.graphs.append(self.graph)
+        return outputs
 
     def replay(self) -> None:
         self.graph.replay()
@@ -73,7 +97,7 @@ class Graphed:
 
     `state` lists the tensors that `fn` changes in place. Warm-up leaves no trace in them, nor in the random
     generators. Any other tensor that `fn` reads may be changed in place between calls, but not replaced, and
-    Python numbers keep the value they had at capture.
+    Python numbers keep the value they had at capture. Of the tensors that `fn` makes, only its outputs last.
 
     Arguments are copied to `device`, which defaults to that of the state, or else of the arguments. Outputs
     are fresh tensors with no gradient. If not `enabled`, or on a device without graphs, `fn` is just called.
