@@ -10,8 +10,9 @@ import pytest
 from common import listed
 from PIL import Image
 
-from mabn_fast.experiment import datasets, evaluation, refresh, stages
+from mabn_fast.evaluation import evaluator
 from mabn_fast.train import main
+from mabn_fast.training import datasets, refresh, stages
 
 FLAGS = "--target d0 --flip --validations 1 --refresh-batches 1 --joint-steps 25 --meta-steps 4"
 
@@ -51,7 +52,7 @@ def test_a_whole_run(photos, tmp_path, monkeypatch, record, device, quick):
     for module, name in (
         (stages, "training_batches"),
         (refresh, "training_batches"),
-        (evaluation, "row_batches"),
+        (evaluator, "row_batches"),
     ):
         monkeypatch.setattr(module, name, timed_stream(getattr(module, name)))
     size = "--image-size 32 --backbone small" if quick else "--image-size 96"

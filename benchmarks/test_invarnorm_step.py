@@ -11,8 +11,7 @@ from torch import nn
 
 import mabn_fast
 from mabn_fast.methods.base import Task
-from mabn_fast.methods.invarnorm import InvarNorm
-from mabn_fast.methods.options import Options
+from mabn_fast.methods.invarnorm import InvarNorm, InvarNormOptions
 from mabn_fast.models.network import Network
 
 DOMAINS = 3
@@ -42,7 +41,7 @@ def test_step(race, record, device, quick):
     method = InvarNorm(
         mabn_fast.convert(Network(deepcopy(stock))),
         Task(100, DOMAINS),
-        Options(joint_lr=0, batch_domains=DOMAINS),
+        InvarNormOptions(joint_lr=0, batch_domains=DOMAINS),
     ).train()
     group = torch.arange(DOMAINS, device=device).repeat_interleave(count)
     batch = SimpleNamespace(

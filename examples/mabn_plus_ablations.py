@@ -1,7 +1,7 @@
 """Variants of mabn-plus that docs/results.md compares it with. Takes the train command's flags."""
 
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -9,7 +9,8 @@ from torch import nn
 from mabn_fast import affine_call, affine_table, convert
 from mabn_fast.methods import METHODS
 from mabn_fast.methods.base import group_means
-from mabn_fast.methods.mabn_plus import MabnPlus
+from mabn_fast.methods.mabn import MabnOptions, head_stage
+from mabn_fast.methods.mabn_plus import MabnPlus, MabnPlusOptions
 from mabn_fast.models.byol import Byol
 from mabn_fast.train import main
 
@@ -21,8 +22,15 @@ class WholeLayers(MabnPlus):
         return [self.meta_update(self.meta_loss, [self.threshold, self.strength], self.options.blend_lr)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class BothOptions(MabnPlusOptions, MabnOptions):
+    pass
+
+
 class ThenByol(MabnPlus):
     """The blend, then MABN's step, with a meta-learned rate for each gamma and beta, on full episodes."""
+
+    options: BothOptions
 
     def __init__(self, network, task, options):
         super().__init__(network, task, options)
@@ -31,14 +39,9 @@ class ThenByol(MabnPlus):
         )
         self.log_rates = nn.Parameter(torch.zeros_like(affine_table(network)))
 
-    def head_updates(self):
-        def loss(batch):
-            self.network.eval()
-            return self.byol(self.network.backbone, batch)[1].mean()
-
-        self.byol.catch_up(self.network.backbone)
-        update = self.joint_update(loss, self.byol.head.parameters())
-        return [replace(update, after=lambda: self.byol.follow(self.network.backbone))]
+    def stages(self):
+        joint, meta = super().stages()
+        return [joint, head_stage(self, self.byol, self.options.head_steps), meta]
 
     def adapt(self, support):
         tables, learning = super().adapt(support)["table"], torch.is_grad_enabled()

@@ -12,13 +12,13 @@ from mabn_fast.nn.explanation import explain
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from mabn_fast.experiment.adapter import Adapter
+    from mabn_fast.deploy.adapter import Adapter
 
 __all__ = ["affine_call", "affine_table", "convert", "explain", "functional", "load", "nn", "revert"]
 
 
 def load(run: str | Path, device: str = "auto") -> Adapter:
     """The model of a finished run, ready to adapt to a site and to predict."""
-    from mabn_fast.experiment.adapter import Adapter  # imports torchvision, which the layers don't need
+    from mabn_fast.deploy.adapter import Adapter  # imports torchvision, which the layers don't need
 
     return Adapter(run, device)

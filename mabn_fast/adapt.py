@@ -5,11 +5,11 @@ import warnings
 
 import tyro
 
+from mabn_fast.command import exit_status
 from mabn_fast.data.dataset import counted
-from mabn_fast.experiment.adapter import Adapter, model_file
-from mabn_fast.experiment.command import exit_status
-from mabn_fast.experiment.destination import check_destination
-from mabn_fast.experiment.inputs import list_files
+from mabn_fast.deploy.adapter import Adapter, model_file
+from mabn_fast.deploy.destination import check_destination
+from mabn_fast.deploy.inputs import list_files
 
 
 def _adapt(

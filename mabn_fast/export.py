@@ -4,8 +4,8 @@ import sys
 
 import tyro
 
-from mabn_fast.experiment.command import exit_status
-from mabn_fast.experiment.exporting import export
+from mabn_fast.command import exit_status
+from mabn_fast.deploy.exporting import export
 
 
 def _export(run: str, /, out: str, site: str | None = None) -> None:

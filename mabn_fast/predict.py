@@ -4,14 +4,14 @@ import sys
 
 import tyro
 
+from mabn_fast.command import exit_status
 from mabn_fast.data.dataset import counted
+from mabn_fast.deploy.adapter import Adapter, model_file
+from mabn_fast.deploy.destination import check_destination
+from mabn_fast.deploy.inputs import list_files
+from mabn_fast.deploy.predictions import write_predictions
 from mabn_fast.engine.allocator import reuse_freed_memory
 from mabn_fast.errors import UserError
-from mabn_fast.experiment.adapter import Adapter, model_file
-from mabn_fast.experiment.command import exit_status
-from mabn_fast.experiment.destination import check_destination
-from mabn_fast.experiment.inputs import list_files
-from mabn_fast.experiment.predictions import write_predictions
 
 
 def _predict(run: str, images: list[str], /, out: str, site: str | None = None, device: str = "auto") -> int:

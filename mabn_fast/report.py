@@ -5,8 +5,8 @@ from pathlib import Path
 
 import tyro
 
-from mabn_fast.experiment.command import exit_status
-from mabn_fast.experiment.reports.document import write_report
+from mabn_fast.command import exit_status
+from mabn_fast.evaluation.reports.document import write_report
 
 
 def _report(runs: list[str], /, out: Path, plots: bool = True) -> None:

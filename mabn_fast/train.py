@@ -4,10 +4,10 @@ import sys
 
 import torch
 
+from mabn_fast.command import exit_status
 from mabn_fast.engine.allocator import reuse_freed_memory
-from mabn_fast.experiment.arguments import parse_settings
-from mabn_fast.experiment.command import exit_status
-from mabn_fast.experiment.training import run
+from mabn_fast.training import run
+from mabn_fast.training.arguments import parse_settings
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -8,10 +8,12 @@ from pathlib import Path
 import mabn_fast
 
 ROOT = Path(mabn_fast.__file__).parent
-CHAIN = ["errors", "kernels", "functional", "nn", "__init__", "adaptation", "models", "methods", "experiment"]
+CHAIN = [
+    *("errors", "kernels", "functional", "nn", "__init__", "adaptation", "models", "data", "engine"),
+    *("methods", "config", "runs", "deploy", "evaluation", "training"),
+]
 ALLOWED = {layer: set(CHAIN[: place + 1]) for place, layer in enumerate(CHAIN)}
-ALLOWED |= {layer: {layer, "errors"} for layer in ("data", "engine")}
-ALLOWED["experiment"] |= {"data", "engine"}
+ALLOWED |= {layer: {layer, "errors"} for layer in ("data", "engine")}  # they know no model and no method
 
 
 def layers_imported(source):
@@ -52,6 +54,4 @@ def test_importing_the_package_loads_only_its_lowest_layers():
     )
     assert "mabn_fast.nn" in loaded
     assert not loaded & {"torchvision", "triton", "wilds"}
-    assert not loaded & {
-        f"mabn_fast.{name}" for name in ("models", "methods", "experiment", "data", "engine")
-    }
+    assert not loaded & {f"mabn_fast.{name}" for name in CHAIN[CHAIN.index("adaptation") :]}

@@ -55,5 +55,7 @@ def explain_out_of_memory(setting: str) -> Iterator[None]:
         yield
     except Exception as error:
         if is_out_of_memory(error):
-            raise UserError(f"Out of memory. Lower {setting} or --image-size.") from error
+            raise UserError(
+                f"Out of memory. Lower {setting}{'' if '--image-size' in setting else ' or --image-size'}."
+            ) from error
         raise

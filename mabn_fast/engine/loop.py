@@ -9,9 +9,10 @@ import torch
 
 from mabn_fast.engine.failures import Interrupted, deferred_signals, explain_out_of_memory
 from mabn_fast.engine.graphs import Graphed
+from mabn_fast.engine.precision import Precision
 from mabn_fast.engine.stage import Stage
 from mabn_fast.engine.state import Record, State
-from mabn_fast.engine.step import Precision, Step
+from mabn_fast.engine.step import Step
 from mabn_fast.engine.world import World
 
 

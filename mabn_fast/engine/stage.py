@@ -48,3 +48,5 @@ class Stage:
     """Halve the learning rates when the validation loss stops falling."""
     decay: Callable[[int], float] | None = None
     """Given the number of steps done, a factor on the learning rates of the next."""
+    rate: str = "the learning rate"
+    """What to lower if training diverges."""

@@ -1,6 +1,7 @@
 """All that a stage must remember to carry on after a restart, and its checkpoint file."""
 
 import math
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -62,13 +63,18 @@ class State:
         assert self._stage.validate is not None
         self._settle()
         score, loss = map(float, self._stage.validate())
-        merit = [-math.inf if math.isnan(value) else value for value in (score, -loss)]
+        if not math.isfinite(loss):
+            raise self._diverged(f"The validation loss is {loss} at step {self.progress.step}")
+        merit = [
+            score if math.isfinite(score) else -sys.float_info.max,
+            -loss,
+        ]  # a correlation may be undefined
         if self.progress.best is None or merit > self.progress.best:
             self.progress.best = merit
             weights = self._stage.model.state_dict()
             self._best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
         if self._stage.halve_on_plateau:
-            self._halve_on_plateau(-merit[1])
+            self._halve_on_plateau(loss)
         return self._record(val_score=score, val_loss=loss)
 
     def restore_best(self) -> None:
@@ -139,7 +145,7 @@ class State:
     def _diverged(self, symptom: str) -> UserError:
         return UserError(
             f"{symptom} of the {self._stage.name} stage. Any earlier checkpoint is kept. "
-            "A lower learning rate may help."
+            f"Lower {self._stage.rate}."
         )
 
 

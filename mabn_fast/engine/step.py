@@ -1,16 +1,13 @@
 """One training step: every update's micro-batches, reduction and optimiser, with no host sync."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
 from mabn_fast.engine.failures import explain_out_of_memory
 from mabn_fast.engine.optimizer import Moments, Optimizer
+from mabn_fast.engine.precision import Precision
 from mabn_fast.engine.stage import Stage, Tensors, Update
 from mabn_fast.engine.world import World
-
-Precision = Literal["fp32", "bf16"]
 
 
 class Step:
@@ -18,7 +15,7 @@ class Step:
 
     def __init__(self, stage: Stage, world: World, precision: Precision, micro_batch: int | None) -> None:
         self._updates, self._world, self._micro_batch = stage.updates, world, micro_batch
-        self._bf16 = {"fp32": False, "bf16": True}[precision]
+        self._bf16 = precision == "bf16"
         self._parameters = list(stage.model.parameters())
         moments: Moments = {}
         self._optimizers = {update: Optimizer(update, moments) for update in dict.fromkeys(stage.updates)}

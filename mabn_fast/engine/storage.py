@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,7 +32,7 @@ def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
     if text:  # surrogateescape gives back the very bytes of a file name that isn't UTF-8
         how = {"mode": "w", "encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
     real = Path(os.path.realpath(path))
-    partial = real.parent / f".{real.name}.{secrets.token_hex(4)}.partial"  # no two writers share one
+    partial = real.parent / f".{real.name[-50:]}.{secrets.token_hex(4)}.partial"  # no two writers share one
     try:
         if path.exists() and not path.is_file():
             with path.open(**how) as file:
@@ -39,6 +40,8 @@ def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
             return
         real.parent.mkdir(parents=True, exist_ok=True)
         with partial.open(**how) as file:
+            if real.exists():
+                _take_permissions(real, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -48,6 +51,20 @@ def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _take_permissions(old: Path, new: Path) -> None:
+    status = old.stat()
+    for owner in -1, status.st_uid:  # anyone may keep a group of theirs, but only root another's ownership
+        with suppress(PermissionError):
+            os.chown(new, owner, status.st_gid)
+    with suppress(PermissionError):  # some file systems have no modes
+        shutil.copymode(old, new)
+
+
+def strict_json(content: Any, **options: Any) -> str:
+    """JSON has no NaN or infinity, so a score that is undefined becomes null."""
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), **options)
 
 
 def write_atomically(path: str | Path, data: bytes) -> None:
@@ -64,7 +81,7 @@ def save_tensors(
         name: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
         for name, tensor in tensors.items()
     }
-    metadata = dict(metadata)
+    metadata = json.loads(strict_json(dict(metadata)))
     header = {"format": FORMAT, "kind": kind, "metadata": metadata, "sha256": _checksum(copies, metadata)}
     write_atomically(path, safetensors.torch.save(copies, {HEADER_KEY: json.dumps(header)}))
 

@@ -1,4 +1,4 @@
-"""One file a method: its updates, and how it adapts. No I/O."""
+"""One file a method: its options, its stages, and how it adapts. No I/O."""
 
 from mabn_fast.methods.adabn import AdaBn
 from mabn_fast.methods.alignnorm import AlignNorm

@@ -4,21 +4,32 @@ The paper gives no distance. Ours is the mean squared difference of means and of
 domains, in units of the channel's average deviation, so that shrinking the weights can't lower it.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from mabn_fast.methods.base import Update
+from mabn_fast.data import Batch
+from mabn_fast.methods.base import Objective
 from mabn_fast.methods.coral import pairwise_distance
-from mabn_fast.methods.shared_norm import SharedNorm
-from mabn_fast.models.auxiliary import Batch
+from mabn_fast.methods.options import (
+    PenaltyOptions,
+)
+from mabn_fast.methods.shared_norm import NormOptions, SharedNorm
 
 EPS = 1e-5
 
 
+@dataclass(frozen=True, kw_only=True)
+class AlignNormOptions(NormOptions, PenaltyOptions):
+    pass
+
+
 class AlignNorm(SharedNorm):
+    options: AlignNormOptions
     needs_batch_norm = True
 
-    def joint_updates(self) -> list[Update]:
+    def joint_updates(self) -> list[Objective]:
         return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
 
     def joint_loss(self, batch: Batch) -> Tensor:

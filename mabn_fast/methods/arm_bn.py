@@ -3,17 +3,22 @@
 from torch import Tensor
 
 from mabn_fast.adaptation.statistics import track_average, with_batch_statistics
+from mabn_fast.data import Batch
 from mabn_fast.methods.adabn import adabn
-from mabn_fast.methods.base import Method, Site, Update
-from mabn_fast.models.auxiliary import Batch
+from mabn_fast.methods.base import Method, Objective
+from mabn_fast.methods.options import (
+    DomainOptions,
+)
+from mabn_fast.methods.sessions import Adapted
 from mabn_fast.nn.affine import affine_table
 
 
 class ArmBn(Method):
+    options: DomainOptions
     adapts_on = "batch"
     needs_batch_norm = True
 
-    def joint_updates(self) -> list[Update]:
+    def joint_updates(self) -> list[Objective]:
         return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
 
     def joint_loss(self, batch: Batch) -> Tensor:
@@ -25,5 +30,5 @@ class ArmBn(Method):
     def observe(self, batch: Batch) -> None:
         self.joint_loss(batch)
 
-    def adapt(self, support: Batch) -> Site:
+    def adapt(self, support: Batch) -> Adapted:
         return adabn(self.network, support)

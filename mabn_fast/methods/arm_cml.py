@@ -3,18 +3,22 @@
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.methods.base import Method, Site, Task, Update
-from mabn_fast.methods.options import Options
-from mabn_fast.models.auxiliary import Batch
+from mabn_fast.data import Batch
+from mabn_fast.methods.base import Method, Objective, Task
+from mabn_fast.methods.options import (
+    DomainOptions,
+)
+from mabn_fast.methods.sessions import Adapted
 from mabn_fast.models.network import Network, first_convolution, widen_filters, with_input_channels
 
 WIDTH, CONTEXT_CHANNELS = 64, 3
 
 
 class ArmCml(Method):
+    options: DomainOptions
     adapts_on = "batch"
 
-    def __init__(self, network: Network, task: Task, options: Options) -> None:
+    def __init__(self, network: Network, task: Task, options: DomainOptions) -> None:
         super().__init__(network, task, options)
         self.plain_network = self.serves_tables = False
         name, stem = first_convolution(network)
@@ -27,7 +31,7 @@ class ArmCml(Method):
             nn.Conv2d(WIDTH, CONTEXT_CHANNELS, 5, padding=2),
         )
 
-    def joint_updates(self) -> list[Update]:
+    def joint_updates(self) -> list[Objective]:
         return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
 
     def joint_loss(self, batch: Batch) -> Tensor:
@@ -38,10 +42,10 @@ class ArmCml(Method):
     def observe(self, batch: Batch) -> None:
         self.joint_loss(batch)
 
-    def adapt(self, support: Batch) -> Site:
+    def adapt(self, support: Batch) -> Adapted:
         return {"context": self._contexts(support.plain(), support)}
 
-    def predict(self, images: Tensor, site: Site | None = None) -> Tensor:
+    def predict(self, images: Tensor, site: Adapted | None = None) -> Tensor:
         """With no site, each image is its own context."""
         contexts = self.context(images) if site is None else site["context"].expand(len(images), -1, -1, -1)
         return self.network(torch.cat([images, contexts], dim=1))

@@ -1,21 +1,20 @@
-"""What a method is: the updates of each stage, how it adapts to a domain, and how it predicts."""
+"""What a method is: its options, its stages, how it adapts to a domain, and how it predicts."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal, get_type_hints
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mabn_fast.methods.options import Options
-from mabn_fast.models.auxiliary import Batch
+from mabn_fast.data import Batch
+from mabn_fast.errors import UserError
+from mabn_fast.methods.options import Options, SharedOptions
+from mabn_fast.methods.sessions import Adapt, Adapted, EachBatchSession, Session, TentSession
 from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import affine_call
 from mabn_fast.nn.norms import Norms
-
-# The outcome of adaptation: a "table" of gamma and beta, or else tensors that the method names.
-Site = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ class Task:
 
 
 @dataclass(eq=False)
-class Update:
-    """One optimiser step, on `groups` groups of `size` images."""
+class Objective:
+    """A loss that each step of a stage descends once, on `groups` groups of `size` images."""
 
     loss: Callable[[Batch], Tensor]  # of fixed shapes and with no host sync, so that it can be graphed
     parameters: list[Tensor]
@@ -48,41 +47,81 @@ class Update:
     after: Callable[[], None] | None = None
 
 
+@dataclass
+class StagePlan:
+    name: str
+    objectives: list[Objective]
+    steps: int | None
+    is_meta: bool = False  # it follows the stored joint model, and so is run again by --reuse-joint
+    fills_in: bool = False  # it only trains what a network that was trained elsewhere lacks
+    schedule: Literal["plateau", "cosine", "constant"] | None = None
+    validation: Literal["unadapted", "adapted"] | None = None  # keeps the best step; None keeps the last
+    refreshes: bool = False  # batch norm's statistics are measured afresh before each validation
+    prepare: Callable[[Iterator[Batch]], None] | None = None
+    """Runs first, even with no steps. It gets up to an epoch of training batches, alike in every process."""
+
+
 class Method(nn.Module):
     """On its own this is plain supervised training, with no adaptation. Methods override the rest."""
 
+    options: Any  # a subclass declares its options by annotating this with a dataclass of them
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for the options whose default depends on the method
+
     # "support": once a domain, from a few images. "batch": anew on the very images being predicted.
     adapts_on: ClassVar[Literal["support", "batch"] | None] = None
-    needs_classes: ClassVar[bool] = False
+    adapts_statistics: ClassVar[bool] = False  # and nothing else
     needs_batch_norm: ClassVar[bool] = False
-    selects_meta_step: ClassVar[bool] = True  # keep the meta stage's best step on validation, not its last
-    meta_schedule: ClassVar[Literal["constant", "cosine"]] = "constant"
 
     def __init__(self, network: Network, task: Task, options: Options) -> None:
         super().__init__()
         self.network, self.task, self.options = network, task, options
         self.plain_network = True  # `network` alone, as an ordinary model, gives the unadapted predictions
         self.serves_tables = True  # it is plain, and a site is one row of its affine table
-        self.add_up: Callable[[Tensor], None] = lambda tensor: None  # sums in place over a job's processes
+        self.add_up: Callable[[Tensor], None] = _alone  # sums in place over a job's processes
+
+    @classmethod
+    def option_type(cls) -> type[Options]:
+        declared = next(kind for kind in cls.__mro__ if "options" in vars(kind).get("__annotations__", {}))
+        return SharedOptions if declared is Method else get_type_hints(declared)["options"]
+
+    @classmethod
+    def options_from(cls, values: Mapping[str, Any]) -> Any:
+        """This method's own, out of those of any methods."""
+        kind = cls.option_type()
+        return kind(**{each.name: values[each.name] for each in fields(kind) if each.name in values})
+
+    @classmethod
+    def check(cls, options: Any) -> None:
+        """Refuse options that contradict the method."""
+        if cls.adapts_statistics and options.tent == "batch":
+            raise UserError("--tent batch would discard the statistics that it adapts. Use --tent frozen.")
+
+    @classmethod
+    def has_meta_stage(cls) -> bool:
+        return cls.meta_updates is not Method.meta_updates
+
+    @classmethod
+    def follows_any_training(cls) -> bool:
+        """Whether it can start from a network that another method trained."""
+        return cls.adapts_on == "support"
 
     @property
     def norms(self) -> Norms:
         return Norms.fused(self.network)
 
-    def joint_updates(self) -> list[Update]:
+    def stages(self) -> list[StagePlan]:
+        options = self.options
+        joint = StagePlan("joint", self.joint_updates(), options.joint_steps, schedule=options.schedule)
+        joint.validation, joint.refreshes = "adapted" if self.adapts_on == "batch" else "unadapted", True
+        return [joint, self.meta_stage()] if self.meta_updates() else [joint]
+
+    def meta_stage(self) -> StagePlan:
+        return StagePlan("meta", self.meta_updates(), self.options.meta_steps, True, validation="adapted")
+
+    def joint_updates(self) -> list[Objective]:
         return [self.joint_update(self.joint_loss)]
 
-    def head_updates(self) -> list[Update]:
-        """Train what a network that was trained elsewhere lacks, and leave the network as it is."""
-        return []
-
-    def start_meta_stage(self, source: Iterator[Batch]) -> None:
-        """Reset what only the meta stage learns, as the joint stage may have run under other options.
-
-        `source` is up to an epoch of training batches, the same in every process.
-        """
-
-    def meta_updates(self) -> list[Update]:
+    def meta_updates(self) -> list[Objective]:
         return []
 
     def joint_loss(self, batch: Batch) -> Tensor:
@@ -92,15 +131,19 @@ class Method(nn.Module):
         """A forward pass that updates the running statistics as a joint step does, and nothing else."""
         self.network(batch.augmented())
 
-    def adapt(self, support: Batch) -> Site:
-        """One site for each group, stacked. Changes nothing in the method."""
+    def adapt(self, support: Batch) -> Adapted:
+        """One adaptation for each group, stacked. Changes nothing in the method."""
         raise NotImplementedError
+
+    def adapt_for_batch_statistics(self, support: Batch) -> Adapted:
+        """For use where each test batch is then normalised by its own statistics."""
+        return self.adapt(support)
 
     def caution(self, support: Batch) -> str | None:
         """Why adapting to this one group may not help, if the method can tell."""
         return None
 
-    def predict(self, images: Tensor, site: Site | None = None) -> Tensor:
+    def predict(self, images: Tensor, site: Adapted | None = None) -> Tensor:
         """The outputs for images of one domain."""
         if site is None:
             return self.network(images)
@@ -108,13 +151,23 @@ class Method(nn.Module):
             return affine_call(self.network, site["table"][None], one_domain(images), images)
         return torch.func.functional_call(self.network, site, (images,))
 
+    def open(self, graphed: Callable[[Adapt], Adapt], with_tent: bool = True) -> Session:
+        """A session on a new domain. `graphed` wraps a function whose launches are worth capturing."""
+        tent = self.options.tent if with_tent else "off"
+        if self.adapts_on == "batch":
+            return EachBatchSession(self.predict, graphed(self.adapt))
+        adapt = self.adapt_for_batch_statistics if tent == "batch" else self.adapt
+        once = graphed(adapt) if self.adapts_on else None
+        if tent in ("batch", "frozen"):
+            return TentSession(self.norms, once, self.options.tent_lr, tent == "batch")
+        return Session(self.predict, once)
+
     def joint_update(
         self, loss: Callable[[Batch], Tensor], parameters: Iterable[Tensor] | None = None, domains: int = 0
-    ) -> Update:
-        """An update with the joint stage's optimiser, on a mixed batch or one split among `domains`."""
+    ) -> Objective:
+        """A loss under the joint stage's optimiser, on a mixed batch or one split among `domains`."""
         options = self.options
-        assert options.joint_lr is not None
-        return Update(
+        return Objective(
             loss,
             list(self.parameters() if parameters is None else parameters),
             options.joint_lr,
@@ -125,19 +178,14 @@ class Method(nn.Module):
             weight_decay=options.weight_decay,
         )
 
-    def meta_update(self, loss: Callable[[Batch], Tensor], parameters: Iterable[Tensor], lr: float) -> Update:
-        """An update on episodes, each a support set and then a query set, with statistics frozen."""
+    def meta_update(
+        self, loss: Callable[[Batch], Tensor], parameters: Iterable[Tensor], lr: float
+    ) -> Objective:
+        """A loss on episodes, each a support set and then a query set, with statistics frozen."""
         options = self.options
-        size = options.support + options.query
-        return Update(
-            loss,
-            list(parameters),
-            lr,
-            options.meta_batch,
-            size,
-            support=options.support,
-            separable=True,
-            training=False,
+        shape = options.meta_batch, options.support + options.query
+        return Objective(
+            loss, list(parameters), lr, *shape, support=options.support, separable=True, training=False
         )
 
     @property
@@ -154,3 +202,7 @@ def group_means(values: Tensor, batch: Batch) -> Tensor:
 
 def one_domain(images: Tensor) -> Tensor:
     return images.new_zeros(len(images), dtype=torch.int64)
+
+
+def _alone(tensor: Tensor) -> None:
+    """One process has the whole sum already."""

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mabn_fast.data import Batch
 from mabn_fast.functional.statistics import domain_statistics
-from mabn_fast.models.auxiliary import Batch
 from mabn_fast.nn.norms import Columns, Norms, joined
 
 FULL_SKEW = 0.25  # that of about four images drawn at random

@@ -2,12 +2,17 @@
 
 from torch import Tensor
 
-from mabn_fast.methods.base import Method, Update
-from mabn_fast.models.auxiliary import Batch
+from mabn_fast.data import Batch
+from mabn_fast.methods.base import Method, Objective
+from mabn_fast.methods.options import (
+    PenaltyOptions,
+)
 
 
 class Coral(Method):
-    def joint_updates(self) -> list[Update]:
+    options: PenaltyOptions
+
+    def joint_updates(self) -> list[Objective]:
         return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
 
     def joint_loss(self, batch: Batch) -> Tensor:

@@ -3,25 +3,29 @@
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.methods.base import Method, Site, Task, Update, one_domain
-from mabn_fast.methods.options import Options
-from mabn_fast.models.auxiliary import Batch
+from mabn_fast.data import Batch
+from mabn_fast.methods.base import Method, Objective, Task, one_domain
+from mabn_fast.methods.options import (
+    DomainOptions,
+)
+from mabn_fast.methods.sessions import Adapted
 from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import affine_table
 from mabn_fast.nn.norms import Columns, joined
 
 
 class Dsbn(Method):
+    options: DomainOptions
     needs_batch_norm = True
     statistics: Tensor
 
-    def __init__(self, network: Network, task: Task, options: Options) -> None:
+    def __init__(self, network: Network, task: Task, options: DomainOptions) -> None:
         super().__init__(network, task, options)
         self.plain_network = self.serves_tables = False
         self.tables = nn.Parameter(affine_table(network).detach().repeat(task.sources, 1, 1))
         self.register_buffer("statistics", self.norms.stored().repeat(task.sources, 1, 1))
 
-    def joint_updates(self) -> list[Update]:
+    def joint_updates(self) -> list[Objective]:
         return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
 
     def joint_loss(self, batch: Batch) -> Tensor:
@@ -35,7 +39,7 @@ class Dsbn(Method):
     def observe(self, batch: Batch) -> None:
         self.joint_loss(batch)
 
-    def predict(self, images: Tensor, site: Site | None = None) -> Tensor:
+    def predict(self, images: Tensor, site: Adapted | None = None) -> Tensor:
         sources = torch.arange(self.task.sources, device=images.device).split(1)
         return torch.stack([self._branches(images, one_domain(images), one)[0] for one in sources]).mean(0)
 

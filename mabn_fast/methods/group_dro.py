@@ -3,22 +3,25 @@
 import torch
 from torch import Tensor
 
-from mabn_fast.methods.base import Method, Task, Update, group_means
-from mabn_fast.methods.options import Options
-from mabn_fast.models.auxiliary import Batch
+from mabn_fast.data import Batch
+from mabn_fast.methods.base import Method, Objective, Task, group_means
+from mabn_fast.methods.options import (
+    DomainOptions,
+)
 from mabn_fast.models.network import Network
 
 STEP_SIZE = 0.01
 
 
 class GroupDro(Method):
+    options: DomainOptions
     scores: Tensor  # the logarithms of the domains' weights, up to a constant
 
-    def __init__(self, network: Network, task: Task, options: Options) -> None:
+    def __init__(self, network: Network, task: Task, options: DomainOptions) -> None:
         super().__init__(network, task, options)
         self.register_buffer("scores", torch.zeros(task.sources))
 
-    def joint_updates(self) -> list[Update]:
+    def joint_updates(self) -> list[Objective]:
         return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
 
     def joint_loss(self, batch: Batch) -> Tensor:

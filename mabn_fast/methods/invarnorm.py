@@ -5,24 +5,41 @@ Eq. 4, with encoder phi, shared gamma and beta omega, and each domain's own omeg
     min over phi, omega   max over omega_d   R(phi, omega) + lambda * (R(phi, omega) - R(phi, omega_d))
 """
 
+from dataclasses import dataclass
+
 from torch import Tensor, nn
 
-from mabn_fast.methods.base import Task, Update
-from mabn_fast.methods.options import Options
-from mabn_fast.methods.shared_norm import SharedNorm
-from mabn_fast.models.auxiliary import Batch
+from mabn_fast.data import Batch
+from mabn_fast.methods.base import Objective, Task
+from mabn_fast.methods.options import (
+    PenaltyOptions,
+    between,
+    option,
+)
+from mabn_fast.methods.shared_norm import NormOptions, SharedNorm
 from mabn_fast.models.network import Network
 
 
+@dataclass(frozen=True, kw_only=True)
+class InvarNormOptions(NormOptions, PenaltyOptions):
+    tuning_steps: int = option(
+        1,
+        "Steps on each domain's own gamma and beta, for each step of the encoder.",
+        "joint",
+        between(0, 1000),
+    )
+
+
 class InvarNorm(SharedNorm):
+    options: InvarNormOptions
     needs_batch_norm = True
 
-    def __init__(self, network: Network, task: Task, options: Options) -> None:
+    def __init__(self, network: Network, task: Task, options: InvarNormOptions) -> None:
         super().__init__(network, task, options)
         # omega_d - omega, so that a domain which is seldom drawn keeps up with the shared layer.
         self.offsets = nn.Parameter(self.shared_tables(task.sources).detach() * 0)
 
-    def joint_updates(self) -> list[Update]:
+    def joint_updates(self) -> list[Objective]:
         """The three phases of Algorithm 1."""
         shared = [p for p in self.parameters() if p is not self.offsets]
         encoder = [p for m in self.network.modules() if isinstance(m, nn.Conv2d) for p in m.parameters()]

@@ -1,26 +1,62 @@
 """MABN, as published: Wu et al., "Test-Time Domain Adaptation by Learning Domain-Aware Batch
 Normalization", arXiv:2312.10165. Equation and line numbers are the paper's."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from mabn_fast import convert
-from mabn_fast.methods.base import Method, Site, Task, Update, group_means
-from mabn_fast.methods.options import Options
+from mabn_fast.data import Batch
+from mabn_fast.methods.base import Method, Objective, StagePlan, Task, group_means
+from mabn_fast.methods.options import FRACTION, MetaOptions, between, option
 from mabn_fast.methods.scopes import SCOPES, Finish, Losses, Scope
-from mabn_fast.models.auxiliary import Auxiliary, Batch
+from mabn_fast.methods.sessions import Adapted
+from mabn_fast.models.auxiliary import Auxiliary
 from mabn_fast.models.byol import Byol
 from mabn_fast.models.mae import MaskedAutoencoder
 from mabn_fast.models.network import Network
 from mabn_fast.models.rotation import Rotation
 
 
+@dataclass(frozen=True, kw_only=True)
+class MabnOptions(MetaOptions):
+    meta_lr: float = option(3e-5, "The outer rate, delta in Eq. 4.", "meta", risk="overflow")
+    inner_lr: float = option(3e-4, "The inner rate, alpha in Eq. 3.", "test", risk="overflow")
+    inner_steps: int = option(1, "Gradient steps in one adaptation.", "test", between(1, 1000))
+    first_order: bool = option(False, "Drop the second-order term of the meta-gradient.", "meta")
+    scope: Literal["affine", "bn", "all", "last-block"] = option(
+        "affine",
+        "Adapt gamma and beta; those and the statistics; every weight; or a ViT's last block.",
+        "meta",
+    )
+    auxiliary: Literal["byol", "rotation", "mae"] = option("byol", "The self-supervised task.", "head shape")
+    auxiliary_weight: float = option(0.1, "Lambda in Eq. 2.", "meta", risk="overflow")
+    head_hidden: int = option(4096, "Hidden width of BYOL's two heads.", "head shape", between(1, 2**16))
+    head_output: int = option(
+        256,
+        "Output width of BYOL's two heads, and the width of MAE's decoder.",
+        "head shape",
+        between(1, 2**13),
+    )
+    head_steps: int = option(
+        200, "Steps that train the heads, if the network was trained without them.", "heads"
+    )
+    ema: float = option(0.99, "Decay of BYOL's target network.", "heads", FRACTION)
+    byol_target: Literal["ema", "own"] = option(
+        "ema",
+        "After the joint stage, BYOL's targets come from the frozen average or from the model itself.",
+        "meta",
+    )
+
+
 class Mabn(Method):
+    options: MabnOptions
+    defaults: ClassVar = {"schedule": "plateau"}
     adapts_on = "support"
 
-    def __init__(self, network: Network, task: Task, options: Options) -> None:
+    def __init__(self, network: Network, task: Task, options: MabnOptions) -> None:
         super().__init__(network, task, options)
         self.auxiliary = convert(_auxiliary(network, options))
         self.scope: Scope = SCOPES[options.scope](_Branches(network, self.auxiliary, task))
@@ -49,11 +85,11 @@ class Mabn(Method):
             ((v - v.detach()) * g).sum() for v, g in zip(values, gradients, strict=True)
         )
 
-    def adapt(self, support: Batch) -> Site:
+    def adapt(self, support: Batch) -> Adapted:
         values, finish = self._adapted(support)
         return self.scope.site([value.detach() for value in finish(values)])
 
-    def adapt_for_batch_statistics(self, support: Batch) -> Site:
+    def adapt_for_batch_statistics(self, support: Batch) -> Adapted:
         """With no statistics folded in, as whoever normalises each batch would correct for them twice."""
         return self.scope.site([value.detach() for value in self._adapted(support)[0]])
 
@@ -78,23 +114,34 @@ class Mabn(Method):
     def observe(self, batch: Batch) -> None:
         self.joint_loss(batch)
 
-    def joint_updates(self) -> list[Update]:
+    def joint_updates(self) -> list[Objective]:
         trained = [*self.network.parameters(), *self.auxiliary.head.parameters()]
         return [replace(self.joint_update(self.joint_loss, trained), after=self._follow)]
 
-    def head_updates(self) -> list[Update]:
-        def loss(batch: Batch) -> Tensor:
-            self.network.eval()
-            return self.auxiliary(self.network.backbone, batch)[1].mean()
+    def stages(self) -> list[StagePlan]:
+        joint, meta = super().stages()
+        return [joint, head_stage(self, self.auxiliary, self.options.head_steps), meta]
 
-        self.auxiliary.catch_up(self.network.backbone)
-        return [replace(self.joint_update(loss, self.auxiliary.head.parameters()), after=self._follow)]
-
-    def meta_updates(self) -> list[Update]:
+    def meta_updates(self) -> list[Objective]:
         return [self.meta_update(self.meta_loss, self.scope.parameters(), self.options.meta_lr)]
 
     def _follow(self) -> None:
         self.auxiliary.follow(self.network.backbone)
+
+
+def head_stage(method: Method, auxiliary: Auxiliary, steps: int) -> StagePlan:
+    """Trains the self-supervised heads of a network that came without, and leaves the network as it is."""
+    backbone = method.network.backbone
+
+    def loss(batch: Batch) -> Tensor:
+        method.network.eval()
+        return auxiliary(backbone, batch)[1].mean()
+
+    objective = method.joint_update(loss, auxiliary.head.parameters())
+    objective.after = lambda: auxiliary.follow(backbone)
+    return StagePlan(
+        "heads", [objective], steps, fills_in=True, prepare=lambda _: auxiliary.catch_up(backbone)
+    )
 
 
 class _Branches(nn.Module):
@@ -110,7 +157,7 @@ class _Branches(nn.Module):
         return self.task.losses(self.network.classifier(features), batch.labels), self_supervised
 
 
-def _auxiliary(network: Network, options: Options) -> Auxiliary:
+def _auxiliary(network: Network, options: MabnOptions) -> Auxiliary:
     if options.auxiliary == "rotation":
         return Rotation(network.width)
     if options.auxiliary == "mae":

@@ -14,17 +14,24 @@ First, the support statistics are cleared of what the images' predicted classes 
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from mabn_fast.adaptation.statistics import fold
+from mabn_fast.data import Batch
 from mabn_fast.functional.statistics import domain_statistics
-from mabn_fast.methods.base import Method, Site, Task, Update, group_means
+from mabn_fast.methods.base import Method, Objective, StagePlan, Task, group_means
 from mabn_fast.methods.class_mix import ClassMix
-from mabn_fast.methods.options import Options
-from mabn_fast.models.auxiliary import Batch
+from mabn_fast.methods.options import (
+    FRACTION,
+    MetaOptions,
+    option,
+)
+from mabn_fast.methods.sessions import Adapted
 from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import affine_call
 from mabn_fast.nn.norms import Columns, joined
@@ -35,13 +42,31 @@ ONE_CLASS_SKEW = 0.5
 SURVEY_IMAGES, SURVEY_IMAGES_A_CLASS = 1000, 20  # for the sources' statistics class by class
 
 
+@dataclass(frozen=True, kw_only=True)
+class MabnPlusOptions(MetaOptions):
+    blend: float = option(
+        0.85,
+        "The furthest that statistics move toward the support set's, before meta-training.",
+        "meta",
+        FRACTION,
+    )
+    blend_lr: float = option(
+        0.1, "The rate at which those weights are meta-learned.", "meta", risk="overflow"
+    )
+    restyle: float = option(
+        1.5, "Strength of the simulated shift in each episode; 0 for none.", "meta", risk="overflow"
+    )
+    back_off: bool = option(True, "Don't adapt to what the support set's mix of classes explains.", "test")
+
+
 class MabnPlus(Method):
+    options: MabnPlusOptions
+    defaults: ClassVar = {"adabn": True, "meta_steps": 80}  # it learns few numbers, however much data
+    adapts_statistics = True
     adapts_on = "support"
     needs_batch_norm = True
-    selects_meta_step = False  # validation images from source domains would reward not adapting
-    meta_schedule = "cosine"
 
-    def __init__(self, network: Network, task: Task, options: Options) -> None:
+    def __init__(self, network: Network, task: Task, options: MabnPlusOptions) -> None:
         super().__init__(network, task, options)
         norms = self.norms
         # Mean and variance each have their own. One channel's gradient is mostly noise, so the terms
@@ -64,7 +89,14 @@ class MabnPlus(Method):
         for strength in self.channel_strength:
             strength.zero_()
 
+    def meta_stage(self) -> StagePlan:
+        """It keeps its last step: validation images from source domains would reward not adapting."""
+        return replace(
+            super().meta_stage(), schedule="cosine", validation=None, prepare=self.start_meta_stage
+        )
+
     def start_meta_stage(self, source: Iterator[Batch]) -> None:
+        """The joint stage may have run under other options."""
         self._reset_weights()
         if self.mix is not None:
             images = max(SURVEY_IMAGES, SURVEY_IMAGES_A_CLASS * self.task.classes)
@@ -85,7 +117,7 @@ class MabnPlus(Method):
         outputs = affine_call(self.network, tables, query.group, query.plain())
         return group_means(self.task.losses(outputs, query.labels), query).sum()
 
-    def adapt(self, support: Batch) -> Site:
+    def adapt(self, support: Batch) -> Adapted:
         shares = self._shares(mix, support) if (mix := self._correction) else None
         return {"table": self._blend_groups(support, shares)[1]}
 
@@ -144,10 +176,10 @@ class MabnPlus(Method):
             outputs = self.network(images)
         return outputs, fold(norms, norms.table(), joined(blended))
 
-    def joint_updates(self) -> list[Update]:
+    def joint_updates(self) -> list[Objective]:
         return [self.joint_update(self.joint_loss, self.network.parameters())]
 
-    def meta_updates(self) -> list[Update]:
+    def meta_updates(self) -> list[Objective]:
         learned = self.threshold, self.strength, *self.channel_strength
         return [self.meta_update(self.meta_loss, learned, self.options.blend_lr)]
 

@@ -1,67 +1,125 @@
-"""The settings that methods read. Each docstring is also the help of its command-line flag."""
+"""How an option is declared, and the options that several methods share. Each is a flag of `train`."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple
+
+Affects = Literal["origin", "joint", "head shape", "heads", "meta", "test", "rows", "process"]
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    words: str
+
+
+ANY = Range(0, 2**63 - 1, "a finite number, and not negative")
+COUNT = Range(1, math.inf, "above 0")
+FRACTION = Range(0, math.nextafter(1, 0), "below 1")
+
+
+def between(low: int, high: int) -> Range:
+    return Range(low, high, f"from {low:,} to {high:,}")
+
+
+class About(NamedTuple):
+    help: str
+    affects: Affects
+    """The earliest part of a run that it changes, which decides whether --reuse and --resume may change it.
+    "rows" adds rows to the scores, and "process" changes no result."""
+    range: Range = ANY
+    risk: Literal["memory", "overflow"] | None = None  # what too large a value leads to
+    usual: float | None = None  # a harmless value, where the default isn't one
+    is_path: bool = False
+    per_method: bool = False  # its default is the method's to choose
+    essential: bool = False  # a method that lacks it refuses it, where others only warn
+
+
+def option(default: Any, *about: Any, **more: Any) -> Any:
+    """A dataclass field, with the arguments of `About`."""
+    return field(default=default, metadata={"about": About(*about, **more)})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def likely_cause(risk: str, *groups: Any) -> str:
+    """The flag with this risk that is furthest above its usual value or, if none is above, all of them."""
+    excess = {
+        flag(each.name): (getattr(group, each.name) or 0) / (about.usual or getattr(type(group), each.name))
+        for group in groups
+        for each in fields(group)
+        if (about := each.metadata["about"]).risk == risk
+    }
+    worst = max(excess, key=excess.__getitem__)
+    return worst if excess[worst] > 1 else " or ".join(excess)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    batch_size: int = 32
-    """Images in a step of the joint stage, over all processes."""
-    batch_domains: int = 4
-    """Domains that share a joint batch, for methods that compare domains."""
-    optimizer: Literal["adam", "sgd"] = "adam"
-    """For the joint stage. SGD has momentum 0.9."""
-    joint_lr: float | None = None
-    """Default: the paper's 1e-4 from pretrained weights, and 2e-3 from scratch."""
-    weight_decay: float = 0.0
-    """For the joint stage."""
-    penalty: float | None = None
-    """Weight of the penalty of coral, irm, invarnorm or alignnorm. Default: the method's own."""
-    tuning_steps: int = 1
-    """invarnorm: steps on each domain's own gamma and beta, for each step of the encoder."""
-    instance_norm: bool = False
-    """Mix instance statistics into every batch norm layer (erm and invarnorm)."""
+    """Every method has a joint stage, and may be scored with a support set or with TENT."""
 
-    support: int = 32
-    """Unlabeled images that one adaptation sees."""
-    query: int = 16
-    """Labelled images that score one adaptation during meta-training."""
-    meta_batch: int = 4
-    """Domains in a meta step, over all processes."""
-    meta_lr: float = 3e-5
-    """mabn: the outer rate, delta in Eq. 4."""
-    inner_lr: float = 3e-4
-    """mabn: the inner rate, alpha in Eq. 3."""
-    inner_steps: int = 1
-    """mabn: gradient steps in one adaptation."""
-    first_order: bool = False
-    """mabn: drop the second-order term of the meta-gradient."""
-    scope: Literal["affine", "bn", "all", "last-block"] = "affine"
-    """mabn adapts gamma and beta; those and the statistics; every weight; or a ViT's last block."""
-    auxiliary: Literal["byol", "rotation", "mae"] = "byol"
-    """mabn: the self-supervised task."""
-    auxiliary_weight: float = 0.1
-    """mabn: lambda in Eq. 2."""
-    head_hidden: int = 4096
-    """Hidden width of BYOL's two heads."""
-    head_output: int = 256
-    """Output width of BYOL's two heads, and the width of MAE's decoder."""
-    ema: float = 0.99
-    """Decay of BYOL's target network."""
-    byol_target: Literal["ema", "own"] = "ema"
-    """After the joint stage, BYOL's targets come from the frozen average or from the model itself."""
+    joint_steps: int | None = option(
+        None,
+        "Default: as many as --joint-epochs takes. 0 uses --weights as they are, classifier included.",
+        "joint",
+    )
+    joint_epochs: float | None = option(None, "Default: 20.", "joint", between(0, 10**6))
+    schedule: Literal["plateau", "cosine", "constant"] | None = option(
+        None,
+        "For the joint stage. Default: for mabn, the paper's halving on a plateau; otherwise cosine.",
+        "joint",
+        per_method=True,
+    )
+    batch_size: int = option(
+        32,
+        "Images in a step of the joint stage, over all processes.",
+        "joint",
+        Range(2, math.inf, "at least 2, for batch norm to have statistics"),
+        "memory",
+    )
+    optimizer: Literal["adam", "sgd"] = option("adam", "For the joint stage. SGD has momentum 0.9.", "joint")
+    joint_lr: float | None = option(
+        None,
+        "Default: the paper's 1e-4 from pretrained weights, and 2e-3 from scratch.",
+        "joint",
+        risk="overflow",
+        usual=2e-3,
+    )
+    weight_decay: float = option(0.0, "For the joint stage.", "joint", risk="overflow", usual=0.1)
+    support: int = option(32, "Unlabeled images that one adaptation sees.", "test", COUNT, "memory")
+    tent: Literal["off", "batch", "frozen"] | None = option(
+        None,
+        "Also run TENT on test batches, with batch or frozen statistics. Default: only for --method tent.",
+        "test",
+        per_method=True,
+    )
+    tent_lr: float = option(1e-3, "The rate of TENT's Adam.", "test", risk="overflow")
 
-    blend: float = 0.85
-    """mabn-plus: the furthest that statistics move toward the support set's, before meta-training."""
-    blend_lr: float = 0.1
-    """mabn-plus: the rate at which those weights are meta-learned."""
-    restyle: float = 1.5
-    """mabn-plus: strength of the simulated shift in each episode; 0 for none."""
-    back_off: bool = True
-    """mabn-plus: don't adapt to what the support set's mix of classes explains."""
 
-    tent: Literal["off", "batch", "frozen"] | None = None
-    """Also run TENT on the test batches, with batch or frozen statistics. Default: only for --method tent."""
-    tent_lr: float = 1e-3
-    """The rate of TENT's Adam."""
+@dataclass(frozen=True, kw_only=True)
+class DomainOptions(Options):
+    batch_domains: int = option(4, "Domains that share a joint batch.", "joint", COUNT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PenaltyOptions(DomainOptions):
+    penalty: float | None = option(
+        None, "The penalty's weight. Default: the method's own.", "joint", risk="overflow", usual=10
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetaOptions(Options):
+    meta_steps: int | None = option(
+        None, "Default: 80 for mabn-plus; otherwise as many as --meta-epochs takes.", "meta"
+    )
+    meta_epochs: float | None = option(None, "Default: 10.", "meta", between(0, 10**6))
+    query: int = option(16, "Labelled images that score one adaptation.", "meta", COUNT, "memory")
+    meta_batch: int = option(4, "Domains in a meta step, over all processes.", "meta", COUNT, "memory")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedOptions(PenaltyOptions, MetaOptions):
+    """What a method gets if it declares no options."""

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mabn_fast.adaptation.statistics import fold, with_batch_statistics
+from mabn_fast.data import Batch
 from mabn_fast.errors import UserError
-from mabn_fast.methods.base import Site
-from mabn_fast.models.auxiliary import Batch
+from mabn_fast.methods.sessions import Adapted
 from mabn_fast.nn.affine import affine_call, affine_table
 from mabn_fast.nn.norms import Norms
 
@@ -30,7 +30,7 @@ class Scope(Protocol):
 
     def on_query(self, values: list[Tensor], batch: Batch) -> Losses: ...
 
-    def site(self, values: list[Tensor]) -> Site: ...
+    def site(self, values: list[Tensor]) -> Adapted: ...
 
 
 class Affine:
@@ -55,7 +55,7 @@ class Affine:
     def on_query(self, values: list[Tensor], batch: Batch) -> Losses:
         return affine_call(self.model, values[0], batch.group.repeat(self.model.copies), batch)
 
-    def site(self, values: list[Tensor]) -> Site:
+    def site(self, values: list[Tensor]) -> Adapted:
         channels = sum(norm.width for norm in Norms.fused(self.model.network))
         return {"table": values[0][:, :, :channels]}  # the heads' channels come last
 
@@ -97,7 +97,7 @@ class Weights:
         main, auxiliary = zip(*losses, strict=True)
         return torch.cat(main), torch.cat(auxiliary)
 
-    def site(self, values: list[Tensor]) -> Site:
+    def site(self, values: list[Tensor]) -> Adapted:
         pairs = zip(self.named, values, strict=True)
         return {name.removeprefix("network."): value for name, value in pairs if name.startswith("network.")}
 

@@ -1,24 +1,38 @@
 """One batch norm for all domains, optionally mixed with instance statistics: erm, and InvarNorm's base."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from mabn_fast.adaptation.statistics import track_average, with_batch_statistics
+from mabn_fast.data import Batch
+from mabn_fast.errors import UserError
 from mabn_fast.functional.statistics import domain_statistics
-from mabn_fast.methods.base import Method, Site, Task, one_domain
+from mabn_fast.methods.base import Method, Task, one_domain
 from mabn_fast.methods.instance import with_instance_statistics
-from mabn_fast.methods.options import Options
-from mabn_fast.models.auxiliary import Batch
+from mabn_fast.methods.options import Options, option
+from mabn_fast.methods.sessions import Adapted
 from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import affine_table
 from mabn_fast.nn.norms import Columns, joined
 
 
+@dataclass(frozen=True, kw_only=True)
+class NormOptions(Options):
+    instance_norm: bool = option(
+        False, "Mix instance statistics into every batch norm layer.", "joint", essential=True
+    )
+
+
 class SharedNorm(Method):
-    def __init__(self, network: Network, task: Task, options: Options) -> None:
+    options: NormOptions
+
+    def __init__(self, network: Network, task: Task, options: NormOptions) -> None:
         super().__init__(network, task, options)
+        if options.instance_norm and not self.norms:
+            raise UserError("This backbone has no batch norm, which --instance-norm would change.")
         self.plain_network = self.serves_tables = not options.instance_norm
         self.scores = nn.Parameter(torch.zeros(len(self.norms), 1, 2, 2)) if options.instance_norm else None
 
@@ -36,7 +50,7 @@ class SharedNorm(Method):
     def observe(self, batch: Batch) -> None:
         self.joint_loss(batch)
 
-    def predict(self, images: Tensor, site: Site | None = None) -> Tensor:
+    def predict(self, images: Tensor, site: Adapted | None = None) -> Tensor:
         if self.scores is None:
             return super().predict(images, site)
         return self.run(images, one_domain(images), self.shared_tables(1), "stored")[0]

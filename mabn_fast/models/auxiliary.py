@@ -1,29 +1,16 @@
-"""What a self-supervised branch is, and the images that it and the methods are given."""
+"""What a self-supervised branch is, and the images that it is given."""
 
-from typing import Protocol, Self
+from typing import Protocol
 
 from torch import Tensor, nn
 
 
-class Batch(Protocol):
-    """`groups` groups of `size` images. Every tensor comes out flat, [groups * size, ...]."""
+class Views(Protocol):
+    """Forms of the same images."""
 
-    groups: int
-    size: int
-
-    @property
-    def labels(self) -> Tensor: ...
-    @property
-    def domains(self) -> Tensor: ...
-    @property
-    def group(self) -> Tensor: ...
-    def plain(self) -> Tensor: ...
     def augmented(self) -> Tensor: ...
     def distorted(self) -> Tensor: ...
     def uniform(self, count: int) -> Tensor: ...
-    def split(self, count: int) -> tuple[Self, Self]: ...
-    def restyled(self, strength: float = 1.0) -> Self: ...
-    def each_group(self) -> list[Self]: ...
 
 
 class Auxiliary(nn.Module):
@@ -32,7 +19,7 @@ class Auxiliary(nn.Module):
     copies = 1  # every batch norm layer sees this many copies of the batch, one after another
     head: nn.Module  # the part that trains and adapts
 
-    def forward(self, backbone: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, backbone: nn.Module, batch: Views) -> tuple[Tensor, Tensor]:
         """The features of `batch.augmented()`, for the main task, and each image's loss."""
         raise NotImplementedError
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mabn_fast.models.auxiliary import Auxiliary, Batch
+from mabn_fast.models.auxiliary import Auxiliary, Views
 
 
 class Byol(Auxiliary):
@@ -24,7 +24,7 @@ class Byol(Auxiliary):
     def projector(self) -> nn.Module:
         return self.head.get_submodule("0")
 
-    def forward(self, backbone: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, backbone: nn.Module, batch: Views) -> tuple[Tensor, Tensor]:
         views = torch.cat([batch.augmented(), batch.distorted()])  # the mild view also serves the main task
         features = backbone(views)
         projections = self.projector(features)

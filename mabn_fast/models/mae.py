@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torchvision.models import VisionTransformer
 
 from mabn_fast.errors import UserError
-from mabn_fast.models.auxiliary import Auxiliary, Batch
+from mabn_fast.models.auxiliary import Auxiliary, Views
 
 _VISIBLE = 0.25
 _MAX_PATCHES = 256  # the random numbers that an image carries
@@ -25,7 +25,7 @@ class MaskedAutoencoder(Auxiliary):
         pixels = backbone.conv_proj.in_channels * backbone.patch_size**2
         self.head = _Decoder(backbone.hidden_dim, width, patches, pixels)
 
-    def forward(self, backbone: VisionTransformer, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, backbone: VisionTransformer, batch: Views) -> tuple[Tensor, Tensor]:
         images, encoder = batch.augmented(), backbone.encoder
         tokens = backbone.conv_proj(images).flatten(2).mT + encoder.pos_embedding[:, 1:]
         order = batch.uniform(tokens.shape[1]).argsort(dim=1, stable=True)

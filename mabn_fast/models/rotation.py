@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mabn_fast.models.auxiliary import Auxiliary, Batch
+from mabn_fast.models.auxiliary import Auxiliary, Views
 
 
 class Rotation(Auxiliary):
@@ -14,7 +14,7 @@ class Rotation(Auxiliary):
         super().__init__()
         self.head = nn.Linear(width, self.copies)
 
-    def forward(self, backbone: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, backbone: nn.Module, batch: Views) -> tuple[Tensor, Tensor]:
         upright = batch.augmented()
         turned = torch.cat([upright.rot90(turns, (2, 3)) for turns in range(self.copies)])
         features = backbone(turned.contiguous(memory_format=torch.channels_last))

@@ -100,7 +100,7 @@ def test_reports_follow_the_intervals_and_cover_the_last_step(checkpoint):
         ([(0.1, 1.0), (0.5, 2.0), (0.2, 0.5)], 2),
         ([(0.5, 2.0), (0.5, 1.0), (0.5, 1.0)], 2),
         ([(math.nan, 1.0), (-0.5, 1.0), (math.nan, 0.1)], 2),
-        ([(math.nan, math.nan)] * 3, 1),
+        ([(math.nan, 1.0)] * 3, 1),
     ],
 )
 def test_the_best_validated_state_is_left_in_the_model(tmp_path, results, best):
@@ -112,6 +112,12 @@ def test_the_best_validated_state_is_left_in_the_model(tmp_path, results, best):
 
     run(replace(stage_of(reloaded, steps=3), batches=None), tmp_path / "all")  # finished, so it needs no data
     assert_identical(reloaded.state_dict(), expected.state_dict())
+
+
+def test_a_validation_loss_that_is_not_finite_names_the_rate(checkpoint):
+    stage = replace(stage_of(toy(), steps=1), validate=lambda: (0.5, math.inf), rate="--inner-lr")
+    with pytest.raises(UserError, match=r"validation loss is inf .* Lower --inner-lr"):
+        run(stage, checkpoint)
 
 
 def test_a_stage_of_no_steps_changes_nothing(checkpoint):

@@ -12,7 +12,6 @@ from mabn_fast import convert, engine
 from mabn_fast.engine.step import Step
 from mabn_fast.methods import METHODS
 from mabn_fast.methods.base import Task
-from mabn_fast.methods.options import Options
 from mabn_fast.models.network import Network
 
 CLASSES, SOURCES = 3, 4
@@ -100,8 +99,8 @@ def roughened(model):
 def method_and_stock(name, model=None, classes=CLASSES, **options):
     """A method in float64, and a stock copy of its network that shares nothing with it."""
     stock = Network(roughened((model or narrow_resnet(classes or 1)).double()))
-    options = Options(**{"joint_lr": 0.05, "batch_size": 12, "batch_domains": 3} | options)
     kind = METHODS[name]
+    options = kind.options_from({"joint_lr": 0.05, "batch_size": 12, "batch_domains": 3} | options)
     return kind(convert(deepcopy(stock)), Task(classes, SOURCES), options).double().eval(), stock.eval()
 
 

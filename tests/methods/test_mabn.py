@@ -241,7 +241,9 @@ def test_the_joint_stage_follows_eq_2_and_averages_the_target(byol_target):
 
 def test_heads_for_a_network_trained_elsewhere_start_from_its_copy_and_leave_it_alone():
     method, paper = build()
-    step = stepper(method, method.head_updates())
+    (stage,) = (stage for stage in method.stages() if stage.fills_in)
+    stage.prepare(iter([]))
+    step = stepper(method, stage.objectives)
     assert_close(method.auxiliary.target[0].state_dict(), paper.network.backbone.state_dict())
     before = snapshot(method)
     step(draw([0], 8))

@@ -10,8 +10,7 @@ from torch.testing import assert_close
 
 import mabn_fast
 from mabn_fast.methods.base import Task
-from mabn_fast.methods.mabn_plus import MabnPlus
-from mabn_fast.methods.options import Options
+from mabn_fast.methods.mabn_plus import MabnPlus, MabnPlusOptions
 from mabn_fast.models.network import Network
 
 
@@ -56,7 +55,7 @@ def stock_model():
 
 def method_for(model, **options):
     network = mabn_fast.convert(Network(deepcopy(model)))
-    return MabnPlus(network, Task(classes=3, sources=2), Options(**options)).double().eval()
+    return MabnPlus(network, Task(classes=3, sources=2), MabnPlusOptions(**options)).double().eval()
 
 
 def learned(method):

@@ -1,0 +1,72 @@
+"""Settings from a TOML file."""
+
+import os
+import tomllib
+from difflib import get_close_matches
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from mabn_fast.config.settings import GROUPS, abouts
+from mabn_fast.errors import UserError
+from mabn_fast.methods import METHODS
+
+MAX_BYTES = 1 << 20
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Names may be written as flags are. Relative paths start at the file's folder."""
+    groups = *GROUPS, *(method.option_type() for method in METHODS.values())
+    types, values = {name: kind for group in groups for name, kind in get_type_hints(group).items()}, {}
+    del types["config"], types["joint_method"]
+    for key, value in _parse(path).items():
+        name = key.lower().lstrip("-").replace("-", "_")
+        if isinstance(value, dict):
+            raise UserError(f"{path}: settings go at the top level, not under [{key}].")
+        if name not in types:
+            hint = "".join(f" Did you mean '{near}'?" for near in get_close_matches(name, types, 1))
+            raise UserError(f"{path}: unknown setting '{key}'.{hint}")
+        if name in values:
+            raise UserError(f"{path}: '{key}' is set twice.")
+        values[name] = _typed(value, types[name], f"{path}: '{key}'")
+        if abouts()[name].is_path and (name != "weights" or os.path.isfile(path.parent / value)):
+            values[name] = str(path.parent / Path(value).expanduser())
+    return values
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a config file.")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"Can't read the config file {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:  # bad syntax, or a number or a nesting without end
+        raise UserError(f"{path} is not valid TOML: {error}.") from error
+
+
+def _typed(value: Any, expected: Any, where: str) -> Any:
+    """As people type them: 1e4 steps, a rate of 1, a lone split. A validator would refuse the last, and
+    would take 7 or "false" for what they aren't."""
+    if get_origin(expected) in (Union, UnionType):
+        (expected,) = (option for option in get_args(expected) if option is not NoneType)
+    if get_origin(expected) is tuple:
+        items = value if isinstance(value, list) else [value]
+        return tuple(_typed(item, get_args(expected)[0], where) for item in items)
+    if get_origin(expected) is Literal:
+        if value not in get_args(expected):
+            raise UserError(f"{where} must be one of {', '.join(get_args(expected))}, not {value!r}.")
+        return value
+    if isinstance(value, str) and "\0" in value:
+        raise UserError(f"{where} holds a null character.")
+    if type(value) is expected or (expected, type(value)) == (float, int):
+        return value
+    if expected is int and type(value) is float and value.is_integer():  # such as 1e4 steps
+        return int(value)
+    raise UserError(f"{where} must be {_KINDS[expected]}, not {value!r}.")

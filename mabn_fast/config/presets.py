@@ -1,0 +1,61 @@
+"""Each benchmark's settings. docs/papers.md says which are the papers' and which are our choices."""
+
+from typing import Any
+
+from mabn_fast.errors import UserError
+
+DEMO: dict[str, Any] = {
+    "backbone": "small",
+    "image_size": 32,
+    "joint_steps": 1500,
+    "head_hidden": 512,
+    "head_output": 64,
+}
+
+# The rates and epochs of the MABN paper are the settings' own defaults.
+_MABN = {
+    "method": "mabn",
+    "weights": "IMAGENET1K_V1",
+    "joint_lr": 1e-4,
+    "schedule": "plateau",
+    "refresh_batches": 0,
+    "precision": "tf32",
+}
+_INVARNORM = {
+    "method": "invarnorm",
+    "backbone": "resnet18",
+    "weights": "IMAGENET1K_V1",
+    "image_size": 224,
+    "optimizer": "sgd",
+    "joint_lr": 0.005,
+    "weight_decay": 1e-4,
+    "schedule": "constant",
+    "batch_size": 96,
+    "batch_domains": 3,
+    "joint_steps": 4000,
+    "flip": True,
+    "refresh_batches": 0,
+    "precision": "tf32",
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "iwildcam": _MABN
+    | {"backbone": "resnet50", "image_size": 448, "batch_size": 16, "support": 12, "query": 16},
+    "camelyon17": _MABN | {"backbone": "densenet121", "image_size": 96, "query": 32},
+    "rxrx1": _MABN | {"backbone": "resnet50", "image_size": 256, "batch_size": 72, "query": 48},
+    "fmow": _MABN | {"backbone": "densenet121", "image_size": 224, "batch_size": 64, "query": 48},
+    "poverty": _MABN | {"backbone": "resnet18", "image_size": 224, "batch_size": 64, "query": 32},
+    "domainnet": _MABN | {"backbone": "resnet50", "image_size": 224, "query": 32, "flip": True},
+    "pacs": _INVARNORM,
+    "office-home": _INVARNORM | {"joint_steps": 6000},
+    "vlcs": _INVARNORM | {"val_fraction": 0.3},
+}
+_FOR_ONE_METHOD = {("iwildcam", "coral"): {"penalty": 10.0}, ("domainnet", "coral"): {"penalty": 1.0}}
+
+
+def preset(dataset: str | None, has_data: bool, method: str | None) -> dict[str, Any]:
+    if dataset is None:
+        return {} if has_data else DEMO
+    if dataset not in PRESETS:
+        raise UserError(f"Unknown dataset '{dataset}'. Choose from {', '.join(PRESETS)}.")
+    return PRESETS[dataset] | _FOR_ONE_METHOD.get((dataset, method or ""), {})

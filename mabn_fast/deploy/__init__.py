@@ -1,0 +1,1 @@
+"""A model in use: the adapter, its sites, inputs, predictions and exports. Internal."""

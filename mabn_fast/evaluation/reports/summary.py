@@ -1,0 +1,81 @@
+"""Means and deviations over a group's repeats, with the papers' figures after each row."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mabn_fast.evaluation.reports.groups import Group, Repeat, Study
+from mabn_fast.evaluation.reports.papers import MEAN, published
+
+_FIRST_ROWS = ("joint", "no_adapt", "matched", "mismatched", "adabn")
+
+
+@dataclass(frozen=True)
+class Cell:
+    mean: float
+    deviation: float | None  # the sample's, so a single run has none
+    runs: int | None = None  # unknown for a paper's figure
+
+    @classmethod
+    def of(cls, values: Collection[float]) -> "Cell":
+        array = np.array(list(values))
+        return cls(float(array.mean()), float(array.std(ddof=1)) if len(array) > 1 else None, len(array))
+
+
+@dataclass(frozen=True)
+class Line:
+    group: Group
+    split: str
+    row: str
+    cells: dict[tuple[str, str], Cell]  # by target and metric
+    paper: str = ""  # the table that it is from, if it isn't ours
+
+    @property
+    def sees_test_batch(self) -> bool:
+        adapted = self.row == "matched" or self.row.startswith(("mismatched", "support_", "single_class"))
+        return self.group.runs[0].sees_test_batch and adapted
+
+
+def summarise(study: Study) -> list[Line]:
+    return [line for group in study.groups for line in _lines(group, study.targets)]
+
+
+def support_size(row: str) -> int:
+    """12 for the row support_12, and 0 for other kinds of row."""
+    return int(row.removeprefix("support_")) if row.startswith("support_") else 0
+
+
+def _lines(group: Group, targets: list[str]) -> Iterator[Line]:
+    values: dict[tuple[str, str], dict[tuple[str, str], dict[Repeat, float]]] = {}
+    for run in group.runs:
+        for split, rows in run.scores.items():
+            for row, scores in rows.items():
+                own = values.setdefault((split, row), defaultdict(dict))
+                for metric, value in scores.items():
+                    own[run.target, metric].setdefault(run.repeat, value)
+
+    dataset = group.settings["dataset"] or group.runs[0].dataset.lower()
+    for split, row in sorted(values, key=lambda key: _place(key[1])):
+        own = values[split, row]
+        cells = {key: Cell.of(repeats.values()) for key, repeats in own.items()}
+        for metric in dict.fromkeys(metric for _, metric in own):
+            if len(targets) > 1 and all((target, metric) in own for target in targets):
+                cells[MEAN, metric] = _over_targets([own[target, metric] for target in targets])
+        yield Line(group, split, row, cells)
+        for line in published(dataset, group.settings, row) if split == "test" else ():
+            if figures := {key: Cell(*figure) for key, figure in line.for_targets(targets).items()}:
+                yield Line(group, split, row, figures, line.source)
+
+
+def _over_targets(targets: list[dict[Repeat, float]]) -> Cell:
+    """Each target weighs the same. The deviation is of each seed's mean, so it needs the same seeds."""
+    if all(target.keys() == targets[0].keys() for target in targets):
+        return Cell.of([Cell.of([target[repeat] for target in targets]).mean for repeat in targets[0]])
+    means = [Cell.of(target.values()).mean for target in targets]
+    return Cell(Cell.of(means).mean, None, min(map(len, targets)))
+
+
+def _place(row: str) -> tuple[int, int]:
+    return _FIRST_ROWS.index(row) if row in _FIRST_ROWS else len(_FIRST_ROWS), support_size(row)

@@ -1,0 +1,75 @@
+"""A study's lines as Markdown tables and as CSV rows."""
+
+import re
+from collections.abc import Iterator
+
+from mabn_fast.deploy.destination import as_text
+from mabn_fast.evaluation.reports.groups import Study
+from mabn_fast.evaluation.reports.papers import MEAN
+from mabn_fast.evaluation.reports.summary import Cell, Line
+
+CSV_HEADER = (
+    *("dataset", "group", "split", "row", "target", "metric"),
+    *("mean", "std", "runs", "sees_test_batch", "source"),
+)
+
+
+def csv_rows(study: Study, lines: list[Line]) -> Iterator[list[object]]:
+    for line in lines:
+        for (target, metric), cell in line.cells.items():
+            names = map(as_text, (study.title, line.group.label, line.split, line.row, target, metric))
+            yield [*names, cell.mean, cell.deviation, cell.runs, line.sees_test_batch, line.paper or "ours"]
+
+
+def markdown_tables(study: Study, lines: list[Line]) -> Iterator[str]:
+    """Blocks of Markdown: one table a split, and then what its marks mean."""
+    for split in sorted({line.split for line in lines}, key=lambda split: (split != "test", split)):
+        own = [line for line in lines if line.split == split]
+        title, columns = _by_target(study) if len(study.targets) > 1 else _by_metric(study, own)
+        yield f"### {escaped(f'{split}: {title}')}"
+        header = ["Method", "Row", "Runs", *map(escaped, columns.values())]
+        rule = ["---", "---", *["--:"] * (len(header) - 2)]
+        rows = [_row(line, list(columns), study.classifies) for line in own]
+        yield "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+    if any(line.sees_test_batch for line in lines):
+        yield "† Adapts on the very images that it predicts."
+    if any(line.row.startswith("target_labels") for line in lines):
+        yield "The target_labels rows train on half of each domain's labels. Compare them with the half rows."
+    if any(line.paper for line in lines):
+        yield "Lines in italics are the papers' figures, at their own image size, weights and schedule."
+
+
+def escaped(text: str) -> str:
+    """Users' text, with nothing that Markdown would act on. An underscore inside a word is inert."""
+    return re.sub(r"[\\`*\[\]<>|$~&#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines()))
+
+
+def _by_target(study: Study) -> tuple[str, dict[tuple[str, str], str]]:
+    """The leave-one-out table."""
+    columns = {(target, study.metric): target or "(own split)" for target in study.targets}
+    title = f"{study.metric}{' (%)' if study.classifies else ''}, by target"
+    return title, columns | {(MEAN, study.metric): "Mean"}
+
+
+def _by_metric(study: Study, lines: list[Line]) -> tuple[str, dict[tuple[str, str], str]]:
+    (target,) = study.targets
+    metrics = dict.fromkeys([study.metric, *(metric for line in lines for _, metric in line.cells)])
+    if "acc_avg" in metrics:  # WILDS' own name for it
+        metrics.pop("accuracy", None)
+    title = f"scores{' (%)' if study.classifies else ''}{f', with {target} as the target' if target else ''}"
+    return title, {(target, metric): metric for metric in metrics}
+
+
+def _row(line: Line, columns: list[tuple[str, str]], percent: bool) -> list[str]:
+    figures = [_figure(line.cells[key], percent) if key in line.cells else "" for key in columns]
+    row = escaped(line.row) + (" †" if line.sees_test_batch else "")
+    if line.paper:
+        return [f"*{cell}*" if cell else "" for cell in (line.paper, row, "", *figures)]
+    counts = sorted({cell.runs or 0 for cell in line.cells.values()})
+    runs = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+    return [escaped(line.group.label), row, runs, *figures]
+
+
+def _figure(cell: Cell, percent: bool) -> str:
+    numbers = [cell.mean] if cell.deviation is None else [cell.mean, cell.deviation]
+    return " ± ".join(f"{100 * number:.1f}" if percent else f"{number:.3f}" for number in numbers)

@@ -1,0 +1,61 @@
+"""Scoring a run's two stored models, for results.json and the files beside it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from mabn_fast.config.settings import Scoring
+from mabn_fast.errors import UserError
+from mabn_fast.evaluation.evaluator import Evaluator
+from mabn_fast.evaluation.features import save_features
+from mabn_fast.evaluation.scoring import Counter, Scores
+from mabn_fast.methods.base import Method
+from mabn_fast.methods.options import flag
+from mabn_fast.runs.folder import RunFolder
+from mabn_fast.runs.model import load_into
+
+
+def check_comparisons(method: Method, wanted: Scoring, name: str) -> None:
+    """Refuse, before training, the rows that this method could not be scored under."""
+    unfit = {
+        "tent": method.options.tent != "off" and (not method.serves_tables or method.adapts_on == "batch"),
+        "adabn": wanted.adabn and not method.plain_network,
+        "sensitivity_steps": wanted.sensitivity_steps and not method.plain_network,
+    }
+    for setting, refused in unfit.items():
+        if refused:
+            raise UserError(f"{flag(setting)} can't follow --method {name} with these settings.")
+
+
+def score_run(evaluator: Evaluator, wanted: Scoring, folder: RunFolder, counter: Counter) -> dict[str, Any]:
+    """For results.json. Also writes any leaderboard files and features."""
+    method, dataset, world = evaluator.method, evaluator.dataset, evaluator.world
+    scores = {split: Scores(evaluator, split, wanted, counter) for split in wanted.splits}
+
+    load_into(method, folder.joint)
+    joint = {name: tensor.clone() for name, tensor in method.network.state_dict().items()}
+    for each in scores.values():
+        each.score_joint_model()
+
+    history, _ = load_into(method, folder.model)
+    same = all(torch.equal(tensor, joint[name]) for name, tensor in method.network.state_dict().items())
+    for split, each in scores.items():
+        each.score_final_model(same)
+        if wanted.sensitivity_steps:
+            each.score_sensitivity()
+        if each.predictions is not None:
+            for name, text in dataset.leaderboard_files(split, each.predictions, evaluator.seed).items():
+                world.on_main(partial(folder.write_text, name, text))
+    if wanted.features:
+        world.on_main(lambda: save_features(evaluator, wanted.splits[-1], folder.features))
+
+    return {
+        "dataset": dataset.name,
+        "metric": dataset.metric,
+        "train_images": len(dataset.splits["train"]),
+        "sees_test_batch": evaluator.matched().open().online,
+        **{split: each.main for split, each in scores.items()},
+        "details": {split: each.details() for split, each in scores.items()},
+        "history": history,
+    }

@@ -1,1 +1,0 @@
-"""Settings, stages, evaluation, run folders and reports. Internal."""

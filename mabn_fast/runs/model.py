@@ -1,0 +1,102 @@
+"""Building a method's model, and storing it with all that is needed to build it again."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from mabn_fast import convert
+from mabn_fast.config.settings import Settings, abouts
+from mabn_fast.data import Preprocessing
+from mabn_fast.engine import load_tensors, save_tensors
+from mabn_fast.errors import UserError
+from mabn_fast.methods import METHODS
+from mabn_fast.methods.base import Method, Task
+from mabn_fast.models.network import Network, build_model
+from mabn_fast.models.weights import load_weights
+from mabn_fast.nn.norms import Norms
+from mabn_fast.runs.folder import from_stored
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: Settings
+    classes: tuple[str, ...]  # none for regression
+    sources: int
+    preprocessing: Preprocessing
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        settings, preprocessing = from_stored(stored["settings"]), Preprocessing(**stored["preprocessing"])
+        return cls(settings, tuple(stored["classes"]), stored["sources"], preprocessing)
+
+    def to_store(self) -> dict[str, Any]:
+        """A model file is given to others, so it names none of its author's folders."""
+        values, weights = self.settings.values(), Path(self.settings.training.weights)
+        values |= {name: None for name, about in abouts().items() if about.is_path and name in values}
+        values["weights"] = weights.name if weights.is_absolute() else self.settings.training.weights
+        return asdict(self) | {"settings": values}
+
+    def build(self, pretrained: bool) -> Method:
+        """On the CPU, in evaluation mode, with every parameter frozen: updates unfreeze their own."""
+        kind, options, scoring = self.settings.method, self.settings.options, self.settings.scoring
+        backbone, weights = self.settings.training.backbone, self.settings.training.weights
+        if not self.classes and options.tent != "off":
+            raise UserError("TENT lowers the entropy of class probabilities, so it doesn't suit regression.")
+        shape = self.preprocessing.channels, self.preprocessing.size
+        model = build_model(backbone, max(len(self.classes), 1), *shape)
+        if pretrained and weights != "none":
+            has_classifier = load_weights(model, backbone, weights)
+            if options.joint_steps == 0 and not has_classifier:
+                raise UserError(
+                    f"--joint-steps 0 needs weights with a classifier for these {len(self.classes)} classes, "
+                    f"and '{weights}' has none. Train for some steps, or give other weights."
+                )
+        elif pretrained and options.joint_steps == 0:
+            raise UserError("--joint-steps 0 needs --weights, or the network would stay random.")
+        network = convert(Network(model))
+        uses = kind.needs_batch_norm, scoring.adabn, scoring.sensitivity_steps, options.tent != "off"
+        if any(uses) and not Norms.fused(network):
+            raise UserError(f"{backbone} has no batch norm, which these settings would adapt.")
+        method = kind(network, Task(len(self.classes), self.sources), options)
+        for parameter in method.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        return method.eval().requires_grad_(False)
+
+
+def save_model(path: Path, method: Method, blueprint: Blueprint, history: dict[str, Any]) -> None:
+    save_tensors(path, method.state_dict(), "model", {"blueprint": blueprint.to_store(), "history": history})
+
+
+def load_model(path: Path) -> tuple[Method, Blueprint]:
+    tensors, metadata = load_tensors(path, "model")
+    blueprint = Blueprint.from_stored(metadata["blueprint"])
+    if (name := blueprint.settings.training.method) not in METHODS:
+        raise UserError(
+            f"{path} was trained with --method {name}, which this release lacks. "
+            "If it is your own, add it to METHODS first. Otherwise, upgrade mabn_fast."
+        )
+    with torch.random.fork_rng([]):  # the initial weights are overwritten, so leave the caller's stream alone
+        method = blueprint.build(pretrained=False)
+    try:
+        method.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise UserError(f"{path} is from another release, and doesn't fit this one. {error}") from error
+    return method, blueprint
+
+
+def load_into(method: Method, path: Path) -> tuple[dict[str, Any], bool]:
+    """Load a stored model, which may be another method's.
+
+    Returns its history, and whether it had all of this method's own parts. The network must fit in full.
+    """
+    tensors, metadata = load_tensors(path, "model")
+    own = method.state_dict()
+    misfits = [name for name in own if name not in tensors or tensors[name].shape != own[name].shape]
+    if in_network := [name for name in misfits if name.startswith("network.")]:
+        raise UserError(f"The network in {path} doesn't fit these settings: {in_network[0]} differs.")
+    taken = [name for name in own if not misfits or name.startswith("network.")]
+    method.load_state_dict(own | {name: tensors[name] for name in taken})
+    return metadata["history"], not misfits

@@ -1,0 +1,110 @@
+"""What a run shows while it works, and the table that it ends with."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+
+from mabn_fast.errors import UserError
+
+_MEANINGS = {
+    "joint": "before meta-training",
+    "no_adapt": "the final model, unadapted",
+    "matched": "adapted to each domain",
+    "mismatched": "adapted to another domain",
+    "adabn": "AdaBN on the joint model",
+    "single_class": "adapted to one class",
+    "half_no_adapt": "half of the images, unadapted",
+    "half_adabn": "that half, with AdaBN",
+    "target_labels_classifier": "that half, USES TEST LABELS",
+    "target_labels_norms": "that half, USES TEST LABELS",
+    "target_labels_first_conv": "that half, USES TEST LABELS",
+}
+
+
+def check_board(wanted: bool) -> None:
+    if wanted and not find_spec("tensorboard"):
+        raise UserError("--tensorboard needs the tensorboard package: pip install tensorboard")
+
+
+class Bar:
+    def __init__(self, bars: progress.Progress, name: str, total: int) -> None:
+        self._bars, self._task = bars, bars.add_task(name, total=total, status="")
+        self._name, self._figures = name, dict[str, float]()
+
+    def advance(self, amount: int) -> None:
+        self._bars.advance(self._task, amount)
+
+    def show(self, record: dict[str, Any]) -> None:
+        self._figures |= {name: record[name] for name in ("loss", "val_score") if name in record}
+        status = "  ".join(f"{name} {value:.3f}" for name, value in self._figures.items())
+        self._bars.update(self._task, completed=record["step"], status=status)
+        if "val_score" in record and not self._bars.console.is_terminal:  # a log file shows no live bar
+            self._bars.console.print(f"{self._name} step {record['step']}: {status}")
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        # No markup or emoji codes: names of files, classes and domains are the user's text.
+        self._console = Console(quiet=quiet, markup=False, emoji=False, highlight=False)
+
+    def say(self, *lines: str) -> None:
+        for line in lines:
+            self._console.print(line.encode(errors="backslashreplace").decode(), soft_wrap=True)
+
+    @contextmanager
+    def _bar(self, name: str, total: int, transient: bool = False) -> Iterator[Bar]:
+        columns = (
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(20),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            progress.TextColumn("{task.fields[status]}"),
+        )
+        hidden = transient and not self._console.is_terminal
+        with progress.Progress(*columns, console=self._console, transient=transient, disable=hidden) as bars:
+            yield Bar(bars, name, total)
+
+    @contextmanager
+    def counter(self, name: str, total: int) -> Iterator[Callable[[int], None]]:
+        with self._bar(name, total, transient=True) as bar:
+            yield bar.advance
+
+    @contextmanager
+    def stage(self, name: str, steps: int, board: Path | None) -> Iterator[Callable[[Any], None]]:
+        """A function that shows a record of the training loop, and logs it to TensorBoard in `board`."""
+
+        def report(record: dict[str, Any]) -> None:
+            bar.show(record)
+            for figure in record.keys() - {"step"} if writer else ():
+                writer.add_scalar(f"{name}/{figure}", record[figure], record["step"])
+
+        with ExitStack() as stack:
+            bar = stack.enter_context(self._bar(name, steps))
+            writer: Any = None
+            if board and not self._console.quiet:
+                from torch.utils.tensorboard import SummaryWriter
+
+                writer = stack.enter_context(SummaryWriter(board))
+            yield report
+
+    def results(self, results: dict[str, Any]) -> None:
+        for split, details in results["details"].items():
+            rows = results[split] | details["comparisons"]
+            metrics = [
+                m for m in dict.fromkeys([results["metric"], "accuracy"]) if m in next(iter(rows.values()))
+            ]
+            table = Table(split, *metrics, "", title=results["method"], title_justify="left")
+            for name, scores in rows.items():
+                cells = ["undefined" if scores[m] is None else f"{scores[m]:.4f}" for m in metrics]
+                table.add_row(name, *cells, _MEANINGS.get(name, ""))
+            self._console.print(table)
+            if details["step_size"] is not None:
+                self.say(f"Adaptation step: {details['step_size']:.2e} of the adapted parameters' norm.")
+        if results["sees_test_batch"]:
+            self.say("This method adapts on the very images that it predicts.")

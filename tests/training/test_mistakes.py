@@ -1,0 +1,82 @@
+"""A user's mistake exits with status 2 and its cause, before training, and writes nothing."""
+
+import shlex
+import shutil
+
+import pytest
+from tiny_runs import contents, tiny
+
+from mabn_fast import engine
+from mabn_fast.training import display
+
+
+@pytest.fixture
+def refused(images, refusal, tmp_path, monkeypatch):
+    def message(*arguments, out=tmp_path / "run"):
+        before = contents(tmp_path), sorted(tmp_path.iterdir())
+        with monkeypatch.context() as patch:
+            patch.setattr(engine, "train", lambda *_, **__: pytest.fail("training started"))
+            text = refusal(shlex.join(tiny(images)), "--out", out, *arguments)
+        assert (contents(tmp_path), sorted(tmp_path.iterdir())) == before
+        return text
+
+    return message
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--data no/such/folder", "no/such/folder"),
+        ("--target skech", "sketch"),
+        ("--method mabm", "Try mabn"),
+        ("--backbone resnet19", "resnet18"),
+        ("--backbone shufflenet_v2_x0_5 --method mabn --scope last-block", "needs a ViT"),
+        ("--backbone densenet121", "can't take --image-size 16"),
+        ("--backbone vit_b_32", "patch size"),
+        ("--dataset iwildcm", "iwildcam"),
+        ("--dataset iwildcam --target None", "iwildcam_v2.0"),
+        ("--suport 3", "--support"),
+        ("--support 0", "--support must be above 0"),
+        ("--batch-size 1", "at least 2"),
+        ("--seed -1", "--seed"),
+        ("--splits tset", "--splits takes"),
+        ("--device tpu", "tpu"),
+        ("--config nowhere.toml", "nowhere.toml"),
+        ("--weights nowhere.pt", "nowhere.pt"),
+        ("--reuse nowhere", "not a run folder"),
+        ("--all-targets", "no --target"),
+        ("--method mabn --auxiliary mae", "needs a ViT"),
+        ("--method coral --instance-norm", "--instance-norm"),
+        ("--method arm-bn --tent frozen", "--tent can't follow"),
+        ("--method adabn --tent batch", "--tent frozen"),
+        ("--method tent --tent off", "--method erm"),
+        ("--method dsbn --adabn True", "--adabn can't follow"),
+        ("--method dson --sensitivity-steps 1", "--sensitivity-steps can't follow"),
+    ],
+)
+def test_a_wrong_flag(refused, flags, cause):
+    assert cause in refused(flags)
+
+
+def test_an_unreadable_image(refused, images, tmp_path):
+    broken = shutil.copytree(images, tmp_path / "data") / "clip" / "dog" / "2.png"
+    broken.write_bytes(broken.read_bytes()[:200])
+    assert str(broken) in refused("--data", tmp_path / "data")
+
+
+def test_a_folder_in_use(refused, trained, tmp_path):
+    run = shutil.copytree(trained("--method erm"), tmp_path / "old")
+    assert "Add --resume" in refused(out=run)
+    assert "single run" in refused("--all-targets --target None --resume", out=run)
+    assert "is a file" in refused(out=run / "results.json")
+    assert "Can't write" in refused(out=run / "results.json" / "inside")
+    assert "other files" in refused("--resume", out=tmp_path)
+
+
+def test_tensorboard_that_is_not_installed(refused, monkeypatch):
+    monkeypatch.setattr(display, "find_spec", lambda name: None)
+    assert "pip install tensorboard" in refused("--tensorboard")
+
+
+def test_resume_needs_a_folder(refusal):
+    assert "--out" in refusal("--resume")
