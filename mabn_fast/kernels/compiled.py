@@ -4,11 +4,11 @@ A compiled back end is four operators that fill the outputs they are given; csrc
 states their conventions. Being operators, they are seen by torch.compile and by graph recorders.
 """
 
-import ctypes
 import math
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from mabn_fast.kernels.interface import MaybeTensor, Normaliser, Problem, Running, table_dtype
 
@@ -52,23 +52,20 @@ def _lines(problem: Problem, like: Tensor) -> tuple[int, int]:
 
 
 def _new_activation(like: Tensor, is_second: bool = False) -> Tensor:
-    """A large one on a CPU gets spare room, for two reasons.
+    """A large one on a CPU lies in a slightly larger allocation, for two reasons.
 
     It is soon freed, between tensors of its size that are kept, and glibc can't fit an aligned block into
-    a hole of just that size. And a kernel's two outputs stream faster to different places in their pages.
+    a hole of just that size: a meta-step's peak would be a tenth higher. And a kernel's two outputs stream
+    faster to different places in their pages.
     """
-    is_real = type(like) is Tensor and not torch.compiler.is_compiling()
-    if not (is_real and like.is_cpu and like.nbytes >= _LARGE_BYTES):
+    is_traced = type(like) is not Tensor or torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
+    if is_traced or not like.is_cpu or like.nbytes < _LARGE_BYTES:  # a tracer can't follow DLPack
         return torch.empty_like(like)
-    size, spare = like.element_size(), 2 * _PAGE_BYTES
-    before = _PAGE_BYTES // 2 if is_second else 0
-    roomy = like.new_empty(like.numel() + spare // size)
-    if type(roomy) is Tensor:  # not under a fake mode
-        # Or torch.save would leak the heap. Selective checkpointing forbids a write that it can see.
-        ctypes.memset(roomy.data_ptr(), 0, before)
-        ctypes.memset(roomy.data_ptr() + before + like.nbytes, 0, spare - before)
-    # Detached, because autograd forbids changing a view in place.
-    return roomy.as_strided(like.shape, like.stride(), before // size).detach()
+    page = _PAGE_BYTES // like.element_size()
+    roomy = like.new_empty(like.numel() + 2 * page)
+    # DLPack wraps the part in a storage of its own size, so that nothing which saves it sees the rest.
+    part = torch.from_dlpack(roomy.narrow(0, page // 2 if is_second else 0, like.numel()))
+    return part.as_strided(like.shape, like.stride()).detach()  # autograd forbids changing a view in place
 
 
 def _new_sums(problem: Problem, like: Tensor) -> Tensor:

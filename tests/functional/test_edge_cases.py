@@ -227,7 +227,7 @@ def test_the_storage_of_a_large_result_holds_nothing_else(monkeypatch):
     y = frozen_batch_norm(x, zeros, ones, ones, zeros, residual=residual, activation="relu", eps=0)
     for result in y.detach(), *torch.autograd.grad(y.sum(), (x, residual)):
         stored = torch.empty(0).set_(result.untyped_storage())
-        assert stored.count_nonzero() == result.count_nonzero() == x.numel()
+        assert stored.numel() == stored.count_nonzero() == result.count_nonzero() == x.numel()
 
 
 @both_statistics
