@@ -6,7 +6,7 @@ import pytest
 import torch
 from common import LAYOUTS, assert_same, listed
 
-import mabn_fast
+from mabn_fast.functional.convolution import convolution
 
 STAGES = [(64, 56), (128, 28), (256, 14), (512, 7)]  # channels and side
 # Inputs, outputs, taps, stride and the input's side.
@@ -18,6 +18,10 @@ SHAPES = {
     ],
 }
 CASES = [("3x3", True, 0), ("3x3", False, 0), *[("1x1 and strided", True, zeros) for zeros in (0, 0.5, 0.75)]]
+
+
+def as_before_a_norm(layer, x):
+    return convolution(x, layer.weight, None, layer.stride, layer.padding, exact_zeros=False)
 
 
 @pytest.mark.parametrize(("kind", "frozen", "zeros"), CASES)
@@ -37,22 +41,22 @@ def test_forward_and_backward(race, record, device, quick, kind, frozen, zeros):
         for a, b, taps, stride, side in SHAPES[kind][-1 if quick else 0 :]
     ]
 
-    def sweep(prepare, layout):
+    def sweep(run, layout):
         ready = [
             (
-                prepare(deepcopy(layer).requires_grad_(not frozen).to(memory_format=LAYOUTS[layout])),
+                deepcopy(layer).requires_grad_(not frozen).to(memory_format=LAYOUTS[layout]),
                 x.clone(memory_format=LAYOUTS[layout]).requires_grad_(),
                 dy.contiguous(memory_format=LAYOUTS[layout]),
             )
             for layer, x, dy in work
         ]
         return lambda: [
-            torch.autograd.grad(layer(x), [x] if frozen else [layer.weight, x], dy)[0]
+            torch.autograd.grad(run(layer, x), [x] if frozen else [layer.weight, x], dy)[0]
             for layer, x, dy in ready
         ]
 
-    stock = {f"stock {layout}": sweep(lambda layer: layer, layout) for layout in LAYOUTS}
-    ours = sweep(mabn_fast.convert, "channels-last")
+    stock = {f"stock {layout}": sweep(lambda layer, x: layer(x), layout) for layout in LAYOUTS}
+    ours = sweep(as_before_a_norm, "channels-last")
     for rival in stock.values():
         for result, expected in zip(ours(), rival(), strict=True):
             assert_same(result, expected, 1e-5)

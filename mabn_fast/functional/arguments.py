@@ -3,11 +3,14 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mabn_fast.kernels.interface import MaybeTensor, table_dtype
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+# Those that the kernels apply, each with torch's own form of it.
+ACTIVATIONS = {"relu": torch.relu}
+PLAIN_TYPES = {Tensor, nn.Parameter}  # any other subclass may give torch's operators a meaning of its own
 
 
 def check_call(x: Tensor, activation: str | None, eps: float) -> None:
@@ -21,8 +24,8 @@ def check_call(x: Tensor, activation: str | None, eps: float) -> None:
 
 
 def check_activation(activation: str | None) -> None:
-    if activation not in (None, "relu"):
-        raise ValueError(f'activation must be None or "relu", not {activation!r}')
+    if activation not in (None, *ACTIVATIONS):
+        raise ValueError(f"activation must be None or one of {list(ACTIVATIONS)}, not {activation!r}")
 
 
 def as_tables(x: Tensor, num_domains: int, **tables: Tensor) -> list[Tensor]:
@@ -56,6 +59,10 @@ def as_domain(domain: MaybeTensor, x: Tensor, num_domains: int) -> MaybeTensor:
     return domain.to(x.device, torch.int64).contiguous()
 
 
+def is_plain(t: Tensor) -> bool:
+    return type(t) in PLAIN_TYPES and t.layout == torch.strided and t.is_floating_point()
+
+
 def can_fuse(residual: MaybeTensor, x: Tensor) -> bool:
     """A residual that broadcasts or promotes is added by torch, which gives torch's result."""
     return residual is None or (
@@ -66,7 +73,7 @@ def can_fuse(residual: MaybeTensor, x: Tensor) -> bool:
 def add_and_activate(y: Tensor, residual: MaybeTensor, activation: str | None) -> Tensor:
     check_activation(activation)
     y = y if residual is None else y + residual
-    return y.relu() if activation else y
+    return ACTIVATIONS[activation](y) if activation else y
 
 
 def prefers_channels_last(x: Tensor) -> bool:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from mabn_fast.functional import arguments, operators
-from mabn_fast.functional.plan import Plan, is_transformed, needs_plain_ops, quick_apply, records_gradient
+from mabn_fast.functional.modes import is_transformed, needs_plain_ops
+from mabn_fast.functional.plan import Plan, quick_apply, records_gradient
 from mabn_fast.kernels.interface import MaybeTensor, Normaliser
 from mabn_fast.kernels.reference import REFERENCE
 

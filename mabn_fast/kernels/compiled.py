@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from mabn_fast.kernels.convolution import Kernels, Stock
 from mabn_fast.kernels.interface import MaybeTensor, Normaliser, Problem, Running, table_dtype
 
 _PROBLEM = "Tensor? domain, int num_domains, bool channels_last"
@@ -165,6 +166,11 @@ class Compiled:
         if problem.channels_last:
             return lines.reshape(like.movedim(1, -1).shape).movedim(-1, 1)
         return lines.reshape(like.shape)
+
+    def convolution(
+        self, stock: Stock, dtype: torch.dtype, channels_last: bool, exact_zeros: bool
+    ) -> Kernels | Stock:
+        return stock
 
     def _launch(
         self, operator: str, inputs: tuple[MaybeTensor, ...], problem: Problem, *rest: object

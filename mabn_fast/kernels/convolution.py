@@ -1,6 +1,6 @@
-"""Convolutions on a CPU that multiply less than torch's do, and the choice between them.
+"""A convolution and its two gradients: torch's, and two kinds on a CPU that multiply less.
 
-The kernels are those of csrc/cpu/convolution.h. They work channels-last.
+Those are the kernels of csrc/cpu/convolution.h. They work channels-last.
 """
 
 import math
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
 
 _SCHEMAS = {
     "convolve": "Tensor x, Tensor weight, bool flipped, int tile",
@@ -26,31 +25,43 @@ _SPARSE_VARIANTS = ("avx2", "avx512")  # it has been neither tuned nor timed on 
 
 
 class Stock(NamedTuple):
-    """A 2D convolution of one group and no dilation, and its two gradients, by torch."""
+    """One call's geometry, with torch's kernels for it. Each option has a number for each axis."""
 
     x_shape: tuple[int, ...]
+    x_strides: tuple[int, ...]
     weight_shape: tuple[int, ...]
+    weight_strides: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
 
-    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        return torch.conv2d(x, weight, None, self.stride, self.padding)
+    @property
+    def stock(self) -> "Stock":
+        return self
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        run = getattr(torch, f"conv{len(self.weight_shape) - 2}d")
+        return run(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
         """The input's gradient."""
-        unread = [self._travel(axis) % self.stride[axis] for axis in (0, 1)]
-        return torch.conv_transpose2d(dy, weight, None, self.stride, self.padding, unread)
+        return self._backward(dy, dy.new_empty_strided(self.x_shape, self.x_strides), weight, 0)
 
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
         """The weight's gradient."""
-        return conv2d_weight(x, self.weight_shape, dy, self.stride, self.padding)
+        return self._backward(dy, x, dy.new_empty_strided(self.weight_shape, self.weight_strides), 1)
 
-    def output_size(self) -> tuple[int, int]:
-        return self._travel(0) // self.stride[0] + 1, self._travel(1) // self.stride[1] + 1
+    def _backward(self, dy: Tensor, x: Tensor, weight: Tensor, wanted: int) -> Tensor:
+        """Of the tensor whose gradient is wanted, torch reads only the shape and the layout."""
+        options = self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
+        mask = [i == wanted for i in range(3)]
+        return torch.ops.aten.convolution_backward.default(dy, x, weight, None, *options, mask)[wanted]
 
-    def _travel(self, axis: int) -> int:
-        """How far a filter can move."""
-        return self.x_shape[2 + axis] + 2 * self.padding[axis] - self.weight_shape[2 + axis]
+    def output_size(self) -> list[int]:
+        """Without dilation."""
+        axes = zip(self.x_shape[2:], self.weight_shape[2:], self.stride, self.padding, strict=True)
+        return [(size + 2 * padding - taps) // stride + 1 for size, taps, stride, padding in axes]
 
 
 class Kernels(ABC):
@@ -60,11 +71,15 @@ class Kernels(ABC):
         self.stock, self._channels_last = stock, channels_last
         self._operators: Any = getattr(torch.ops, f"mabn_fast_{variant}")
 
-    @abstractmethod
-    def convolve(self, x: Tensor, weight: Tensor) -> Tensor: ...
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = self._laid_out(self._run(self._pixels(x), weight, False))
+        return y if bias is None else y + bias[:, None, None]  # in place would break selective checkpointing
+
+    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
+        return self._laid_out(self._run(self._pixels(dy), weight.transpose(0, 1), True))
 
     @abstractmethod
-    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor: ...
+    def _run(self, pixels: Tensor, weight: Tensor, transposed: bool) -> Tensor: ...
 
     @abstractmethod
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor: ...
@@ -83,65 +98,64 @@ class Kernels(ABC):
 
 
 class Winograd(Kernels):
-    """For 3x3 taps, stride 1 and padding 1: as little as a quarter of the multiplications."""
+    """For 3x3 taps, stride 1 and padding 1: as little as a quarter of the multiplications.
+
+    Rounding errors spread over a tile, so an output whose own inputs are all zero isn't exactly zero.
+    """
 
     def __init__(self, stock: Stock, variant: str, channels_last: bool, tile: int) -> None:
         super().__init__(stock, variant, channels_last)
         self._tile = tile
 
-    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self._run(x, weight, False)
-
-    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
-        return self._run(dy, weight.transpose(0, 1), True)
-
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
         shares = self._operators.correlate.default(self._pixels(x), self._pixels(dy), self._tile)
         return self._laid_out((shares[0] if len(shares) == 1 else shares.sum(0)).permute(0, 3, 1, 2))
 
-    def _run(self, images: Tensor, weight: Tensor, flipped: bool) -> Tensor:
-        return self._laid_out(
-            self._operators.convolve.default(self._pixels(images), weight, flipped, self._tile)
-        )
+    def _run(self, pixels: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+        return self._operators.convolve.default(pixels, weight, transposed, self._tile)
 
 
 class Sparse(Kernels):
     """Skips the zeros that a ReLU leaves in activations and their gradients."""
 
-    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self._run(x, weight, False, self.stock.output_size())
-
-    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
-        return self._run(dy, weight.transpose(0, 1), True, self.stock.x_shape[2:])
-
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
         layout = torch.channels_last if self._channels_last else torch.contiguous_format
         return self.stock.correlate(x, dy).contiguous(memory_format=layout)
 
-    def _run(self, images: Tensor, weight: Tensor, transposed: bool, size: tuple[int, ...]) -> Tensor:
-        options = transposed, size, self.stock.stride, self.stock.padding
-        return self._laid_out(self._operators.convolve_sparse.default(self._pixels(images), weight, *options))
+    def _run(self, pixels: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+        stock = self.stock
+        size = stock.x_shape[2:] if transposed else stock.output_size()
+        return self._operators.convolve_sparse.default(
+            pixels, weight, transposed, size, stock.stride, stock.padding
+        )
 
 
 @lru_cache(maxsize=4096)
-def faster_than(stock: Stock, variant: str, channels_last: bool) -> Kernels | None:
+def fastest(
+    variant: str, stock: Stock, dtype: torch.dtype, channels_last: bool, exact_zeros: bool
+) -> Kernels | Stock:
+    """torch gets whatever our kernels don't cover, and so also refuses whatever is wrong."""
+    if not (
+        dtype in (torch.float32, torch.float64)
+        and (stock.dilation, stock.groups, stock.x_shape[1]) == ((1, 1), 1, stock.weight_shape[1])
+        and len(stock.weight_shape) - 2 == len(stock.stride) == len(stock.padding) == 2
+        and min(*stock.x_shape, *stock.weight_shape, *stock.stride) > 0
+        and min(stock.padding) >= 0
+    ):
+        return stock
     outputs, inputs, *taps = stock.weight_shape
     images, (height, width) = stock.x_shape[0], stock.output_size()
     pixels = images * height * width
-    if (
-        min(*stock.x_shape, outputs, *taps, height, width) < 1
-        or inputs % _CHANNEL_STEP
-        or outputs % _CHANNEL_STEP
-    ):
-        return None
-    if (taps, stock.stride, stock.padding) == ([3, 3], (1, 1), (1, 1)):
+    if min(height, width) < 1 or inputs % _CHANNEL_STEP or outputs % _CHANNEL_STEP:
+        return stock
+    if not exact_zeros and (taps, stock.stride, stock.padding) == ([3, 3], (1, 1), (1, 1)):
         products, tile = min((images * -(-height // m) * -(-width // m) * (m + 2) ** 2, m) for m in (3, 4))
         if products * (1 + _TRANSFORM_COST / inputs + _TRANSFORM_COST / outputs) + _FILTER_COST < 9 * pixels:
             return Winograd(stock, variant, channels_last, tile)
     is_large = pixels >= _FEWEST_PIXELS and pixels * math.prod(stock.weight_shape) >= _FEWEST_PRODUCTS
     if variant in _SPARSE_VARIANTS and is_large and min(inputs, outputs) >= _FEWEST_CHANNELS:
         return Sparse(stock, variant, channels_last)
-    return None
+    return stock
 
 
 def declare(variant: str) -> None:

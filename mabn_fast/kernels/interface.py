@@ -10,6 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from mabn_fast.kernels.convolution import Kernels, Stock
+
 MaybeTensor = Tensor | None
 
 
@@ -106,3 +108,8 @@ class Backend(Protocol):
 
     def unpack_mask(self, problem: Problem, mask: MaybeTensor, like: Tensor) -> MaybeTensor:
         """m as a boolean tensor, the form that the reference back end takes."""
+
+    def convolution(
+        self, stock: Stock, dtype: torch.dtype, channels_last: bool, exact_zeros: bool
+    ) -> Kernels | Stock:
+        """The kernels for one convolution and its two gradients: `stock`, unless it has faster ones."""

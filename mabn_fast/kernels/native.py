@@ -8,6 +8,20 @@ import torch
 
 from mabn_fast.kernels import convolution
 from mabn_fast.kernels.compiled import Compiled
+from mabn_fast.kernels.convolution import Kernels, Stock
+
+
+class Cpu(Compiled):
+    """The one back end with convolutions of its own."""
+
+    def __init__(self, name: str, variant: str) -> None:
+        super().__init__(name, variant)
+        convolution.declare(variant)
+
+    def convolution(
+        self, stock: Stock, dtype: torch.dtype, channels_last: bool, exact_zeros: bool
+    ) -> Kernels | Stock:
+        return convolution.fastest(self.variant, stock, dtype, channels_last, exact_zeros)
 
 
 def instruction_sets() -> list[str]:
@@ -27,9 +41,7 @@ def load(name: str, variant: str) -> Compiled:
         needs = ", given nvcc and a CUDA build of torch" if name == "cuda" else ""
         raise ImportError(f"{path} was not built; in a checkout, `pip install -e .` builds it{needs}")
     torch.ops.load_library(str(path))
-    if name == "cpu":
-        convolution.declare(variant)
-    return Compiled(name, variant)
+    return (Cpu if name == "cpu" else Compiled)(name, variant)
 
 
 def cpu() -> Compiled:

@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from mabn_fast.kernels.convolution import Stock
 from mabn_fast.kernels.interface import MaybeTensor, Normaliser, Problem, Running, table_dtype
 
 
@@ -135,6 +136,9 @@ class Reference:
 
     def unpack_mask(self, problem: Problem, mask: MaybeTensor, like: Tensor) -> MaybeTensor:
         return mask
+
+    def convolution(self, stock: Stock, dtype: torch.dtype, channels_last: bool, exact_zeros: bool) -> Stock:
+        return stock
 
 
 REFERENCE = Reference()

@@ -1,42 +1,49 @@
-"""From stock modules to fused ones, and back. Both change only the classes of a model's twin."""
+"""From stock modules to fused ones, and back. Both work on a model's twin, and no layer changes its class."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from mabn_fast.nn.batch_norm import Fusable, FusedBatchNorm1d, FusedBatchNorm2d, FusedBatchNorm3d
-from mabn_fast.nn.chains import Roles
-from mabn_fast.nn.convolution import FreezableConv1d, FreezableConv2d, FreezableConv3d
-from mabn_fast.nn.foreign import MIXINS
-from mabn_fast.nn.fusion import FusedSequence, Steps, is_relu, is_sequence
-from mabn_fast.nn.pooling import LeanMaxPool2d
+from mabn_fast.nn.batch_norm import FusedBatchNorm1d, FusedBatchNorm2d, FusedBatchNorm3d
+from mabn_fast.nn.foreign import FusedFrozenNorm, FusedNormAct
+from mabn_fast.nn.fusable import Fusable, adopt, disown, has_own_forward
+from mabn_fast.nn.fusion.activations import kind_of
+from mabn_fast.nn.fusion.layers import CONVOLUTIONS, POOLS, is_norm, is_sequence
+from mabn_fast.nn.fusion.syntax import Roles
+from mabn_fast.nn.fusion.variants import Variant, can_vary, variant
 from mabn_fast.nn.twin import Model, is_sealed, open_modules, twin
-from mabn_fast.nn.variants import Variant, can_vary, variant
 
-# By exact class: a subclass may compute anything.
-_REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
-    nn.BatchNorm1d: FusedBatchNorm1d,
-    nn.BatchNorm2d: FusedBatchNorm2d,
-    nn.BatchNorm3d: FusedBatchNorm3d,
-    nn.Conv1d: FreezableConv1d,
-    nn.Conv2d: FreezableConv2d,
-    nn.Conv3d: FreezableConv3d,
-    nn.MaxPool2d: LeanMaxPool2d,
+# By exact class, since a subclass may compute anything, and by name, so that no library is imported.
+FUSED_NORMS: dict[str, type[Fusable]] = {
+    "torch.nn.modules.batchnorm.BatchNorm1d": FusedBatchNorm1d,
+    "torch.nn.modules.batchnorm.BatchNorm2d": FusedBatchNorm2d,
+    "torch.nn.modules.batchnorm.BatchNorm3d": FusedBatchNorm3d,
+    "timm.layers.norm_act.BatchNormAct2d": FusedNormAct,
+    "torchvision.ops.misc.FrozenBatchNorm2d": FusedFrozenNorm,
 }
-_STOCK = {ours: stock for stock, ours in _REPLACEMENTS.items()}
+_STOCK: dict[type, type[nn.Module]] = {
+    FusedBatchNorm1d: nn.BatchNorm1d,
+    FusedBatchNorm2d: nn.BatchNorm2d,
+    FusedBatchNorm3d: nn.BatchNorm3d,
+}
 
 
-def convert(model: Model) -> Model:
+def convert(model: Model, *, fast_convolutions: bool = True) -> Model:
     """The same model on fused layers. It shares `model`'s parameters and buffers, and `model` still works.
 
-    `explain` tells what was fused.
+    `fast_convolutions=False` leaves every convolution to torch. `explain` tells what was fused.
     """
     fused = _stock_twin(model)
     modules = open_modules(fused)
     for module in modules:
-        module.__class__ = _layer_class(type(module))
+        if (kind := fused_form(module)) and not has_own_forward(module):
+            adopt(module, kind)
     for module in modules:
-        module.__class__ = _container_class(module)
+        if (fusing := fusing_class(module, fast_convolutions)) and (
+            is_sequence(module) or fusing._mabn_links
+        ):
+            module.__class__ = fusing
     return fused
 
 
@@ -44,7 +51,7 @@ def revert(model: Model) -> Model:
     """The same model on stock modules alone. It shares `model`'s parameters and buffers."""
     plain = _stock_twin(model)
     for name, module in plain.named_modules():
-        if isinstance(module, (Variant, *_STOCK)):
+        if isinstance(module, Variant | Fusable):
             raise ValueError(
                 f"can't revert {name or 'the model'}: it subclasses a fused layer, or is inside a wrapper"
             )
@@ -60,41 +67,37 @@ def _stock_twin(model: Model) -> Model:
         )
     plain = twin(model)
     for module in open_modules(plain):
-        kind = type(module)
-        module.__class__ = (
-            vars(kind)["_mabn_recipe"][0] if "_mabn_recipe" in vars(kind) else _STOCK.get(kind, kind)
-        )
+        disown(module)
+        kind: Any = type(module)
+        module.__class__ = kind._mabn_recipe[0] if Variant in kind.__bases__ else _STOCK.get(kind, kind)
     return plain
 
 
-def _layer_class(kind: type) -> type[nn.Module]:
-    mixin: type | None = MIXINS.get((kind.__module__, kind.__qualname__))
-    return variant(kind, mixin, None) if mixin else _REPLACEMENTS.get(kind, kind)
+def fused_form(module: nn.Module) -> type[Fusable] | None:
+    return FUSED_NORMS.get(f"{type(module).__module__}.{type(module).__qualname__}")
 
 
-def _container_class(module: nn.Module) -> type[nn.Module]:
-    kind = type(module)
-    candidate = rewritten_class(module) if can_vary(kind) else None
-    return candidate if candidate and (is_sequence(module) or candidate._mabn_chains) else kind
+def fusing_class(module: nn.Module, convolves: bool = True) -> type[Any] | None:
+    """The class under which a module would run its children as chains, or None if it has none to run."""
+    callables = {name: value for name, value in (vars(module) | module._modules).items() if callable(value)}
 
+    def named(test: Callable[[Any], object]) -> frozenset[str]:
+        return frozenset(name for name, value in callables.items() if test(value))
 
-def rewritten_class(module: nn.Module) -> type[Any] | None:
-    """The class under which a module would fuse its children, or None if it has none to fuse."""
+    roles = Roles(
+        convolutions=named(lambda child: type(last_layer(child)) in CONVOLUTIONS),
+        norms=named(lambda child: is_norm(last_layer(child))),
+        pools=named(lambda child: type(last_layer(child)) in POOLS),
+        activations=named(kind_of),
+        busy=named(lambda child: type(child) is not nn.Identity),
+    )
     kind: type = type(module)
-    children = module._modules
-    norms = frozenset(name for name, child in children.items() if _ends_in_norm(child))
-    if not norms:
+    if not (roles.routed and can_vary(kind)):
         return None
-    if is_sequence(module):
-        has_relu = any(type(child) is nn.ReLU for child in children.values())
-        return variant(kind, FusedSequence, None) if has_relu else None
-    callables = {name: value for name, value in (vars(module) | children).items() if callable(value)}
-    relus = frozenset(name for name, value in callables.items() if type(value) is nn.ReLU or is_relu(value))
-    busy = frozenset(name for name, value in callables.items() if type(value) is not nn.Identity)
-    return variant(kind, Steps, Roles(norms, relus, busy))
+    return variant(kind, None if is_sequence(module) else roles, convolves)
 
 
-def _ends_in_norm(module: nn.Module | None) -> bool:
-    if is_sequence(module) and len(module) > 0:
-        return _ends_in_norm(module[-1])
-    return isinstance(module, Fusable)
+def last_layer(module: Any, end: int = -1) -> Any:
+    """What gives a module's result, or with `end` 0 takes its input: itself, or that end of a sequence."""
+    layers = [child for child in module if type(child) is not nn.Identity] if is_sequence(module) else []
+    return last_layer(layers[end], end) if layers else module

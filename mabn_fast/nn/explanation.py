@@ -2,20 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from torch import nn
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from mabn_fast.nn.batch_norm import Fusable
-from mabn_fast.nn.chains import Chain
-from mabn_fast.nn.conversion import rewritten_class
-from mabn_fast.nn.foreign import FusedNormAct
-from mabn_fast.nn.fusion import FusedSequence, final_layer, is_relu, is_sequence, is_transparent, obstacle
+from mabn_fast.nn.conversion import fused_form, fusing_class, last_layer
+from mabn_fast.nn.foreign import FusedNormAct, own_activation
+from mabn_fast.nn.fusable import Fusable, has_own_forward
+from mabn_fast.nn.fusion.activations import SPELLINGS, fusable_kind, kind_of
+from mabn_fast.nn.fusion.layers import is_fused_norm, is_transparent, is_watched, obstacle
+from mabn_fast.nn.fusion.steps import FusedSequence
+from mabn_fast.nn.fusion.syntax import Link
+from mabn_fast.nn.fusion.variants import Variant
 from mabn_fast.nn.twin import open_modules
-from mabn_fast.nn.variants import Variant, can_vary
 
 _NO_CHAIN = "no ReLU was found that is the only reader of its output"
 
@@ -41,9 +43,7 @@ def explain(model: nn.Module) -> Explanation:
     uses: dict[nn.Module, list[tuple[str, str]]] = defaultdict(list)
     for owner in model.modules():
         for child, kernel, reason in _uses(owner):
-            while isinstance(child, nn.Sequential) and len(child) > 0:
-                child = child[-1]
-            uses[child].append((kernel, reason))
+            uses[last_layer(child)].append((kernel, reason))
 
     unsealed = set(open_modules(model))
     findings = Explanation()
@@ -51,8 +51,11 @@ def explain(model: nn.Module) -> Explanation:
         if isinstance(module, FusedNormAct) and not (
             is_transparent(module.act) and is_transparent(module.drop)
         ):
-            reason = "" if module._fuses_act() else "its own `drop` or `act` runs separately"
-            findings.append(Finding(name, "bn" if reason else "bn+relu", reason))
+            activation = own_activation(module)
+            use = (
+                (f"bn+{activation}", "") if activation else ("bn", "its own `drop` or `act` runs separately")
+            )
+            findings.append(Finding(name, *use))
         elif isinstance(module, Fusable):
             findings += [Finding(name, *use) for use in dict.fromkeys(uses[module] or [("bn", _NO_CHAIN)])]
         elif hasattr(module, "running_mean") and not isinstance(module, _InstanceNorm):
@@ -63,34 +66,43 @@ def explain(model: nn.Module) -> Explanation:
 def _uses(owner: nn.Module) -> Iterator[tuple[nn.Module, str, str]]:
     child: nn.Module | None
     if isinstance(owner, FusedSequence):
-        for (name, child), (relu, following) in pairwise(owner._modules.items()):
-            if type(following) is nn.ReLU and child is not None:
-                yield child, *_verdict(owner, Chain(name, relu))
+        busy = [(name, child) for name, child in owner._modules.items() if not is_transparent(child)]
+        for (name, child), (reader, following) in pairwise(busy):
+            if kind_of(last_layer(following, 0)) and child is not None:
+                yield child, *_verdict(owner, Link(reader, name))
         return
     if isinstance(owner, Variant):
         unread = owner._mabn_unread
-        for chain in owner._mabn_chains:
-            if (child := owner._modules.get(chain.norm)) is not None:
-                yield child, *_verdict(owner, chain)
-    elif can_vary(type(owner)) and not is_sequence(owner) and (candidate := rewritten_class(owner)):
-        unread = candidate._mabn_unread
+        for link in chain.from_iterable(owner._mabn_links.values()):
+            if (child := owner._modules.get(link.source)) is not None:
+                yield child, *_verdict(owner, link)
     else:
-        unread = ()
+        unread = getattr(fusing_class(owner), "_mabn_unread", ())
     for method in unread:
         for name in getattr(owner, method).__code__.co_names:
             if (child := owner._modules.get(name)) is not None:
                 yield child, "bn", f"the source of {type(owner).__name__}.{method} is missing or has changed"
 
 
-def _verdict(owner: nn.Module, chain: Chain) -> tuple[str, str]:
-    layer = final_layer(getattr(owner, chain.norm))
-    if layer is None:
-        return "bn", f"`{chain.norm}` has a hook, or a forward of its own"
-    if name := obstacle(owner, layer, chain.through, chain.past):
+def _verdict(owner: nn.Module, link: Link) -> tuple[str, str]:
+    source = getattr(owner, link.source)
+    if not is_fused_norm(norm := last_layer(source)) or _hides(source, norm):
+        return "bn", f"`{link.source}` has a hook, or a forward of its own"
+    if name := obstacle(owner, norm, link.through, link.past):
         return "bn", f"`{name}` runs between it and the ReLU"
-    if chain.relu is not None and not is_relu(getattr(owner, chain.relu, None)):
-        return "bn", f"`{chain.relu}` has a hook, or is no longer a ReLU"
-    return "bn+add+relu" if chain.adds else "bn+relu", ""
+    if link.reader.startswith("."):
+        activation = SPELLINGS.get(link.reader[1:])
+    else:
+        activation = fusable_kind(last_layer(getattr(owner, link.reader, None), 0))
+    if activation is None:
+        return "bn", f"`{link.reader}` has a hook, or is no longer a ReLU"
+    return "bn" + "+add" * link.adds + f"+{activation}", ""
+
+
+def _hides(source: nn.Module, norm: nn.Module) -> bool:
+    """Whether a chain can't enter one of the sequences around a norm."""
+    around = [module for module in source.modules() if module is not norm and last_layer(module) is norm]
+    return any(is_watched(module) or not isinstance(module, FusedSequence) for module in around)
 
 
 def _why_stock(module: nn.Module, is_open: bool) -> str:
@@ -98,6 +110,8 @@ def _why_stock(module: nn.Module, is_open: bool) -> str:
         return "it is inside a scripted, compiled or distributed wrapper"
     if isinstance(module, LazyModuleMixin):
         return "it is lazy: run the model once, then convert it"
-    if type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
-        return "it has not been through convert()"
+    if fused_form(module):
+        return (
+            "it has a forward of its own" if has_own_forward(module) else "it has not been through convert()"
+        )
     return f"{type(module).__name__} may compute something other than torch's batch norm"

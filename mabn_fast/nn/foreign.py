@@ -1,12 +1,16 @@
-"""Fused forms of other libraries' batch norms. Each is mixed into its class, which is never imported."""
+"""Fused forms of other libraries' batch norms. Each only adopts, as `fusable.py` describes."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mabn_fast.functional import frozen_batch_norm
 from mabn_fast.functional.arguments import DTYPES, add_and_activate
-from mabn_fast.nn.batch_norm import Fusable, FusedBatchNorm2d
-from mabn_fast.nn.fusion import is_relu, is_transparent
+from mabn_fast.nn.batch_norm import FusedBatchNorm2d
+from mabn_fast.nn.fusable import Fusable
+from mabn_fast.nn.fusion.activations import fusable_kind
+from mabn_fast.nn.fusion.layers import is_transparent
 
 
 class FusedNormAct(FusedBatchNorm2d):
@@ -16,13 +20,17 @@ class FusedNormAct(FusedBatchNorm2d):
     act: nn.Module
 
     def forward(self, x: Tensor, residual: Tensor | None = None, activation: str | None = None) -> Tensor:
+        normalise = FusedBatchNorm2d.forward
         if is_transparent(self.drop) and is_transparent(self.act):
-            return super().forward(x, residual, activation)
-        y = super().forward(x, None, "relu") if self._fuses_act() else self.act(self.drop(super().forward(x)))
+            return normalise(self, x, residual, activation)
+        own = own_activation(self)
+        y = normalise(self, x, None, own) if own else self.act(self.drop(normalise(self, x)))
         return add_and_activate(y, residual, activation)
 
-    def _fuses_act(self) -> bool:
-        return is_transparent(self.drop) and is_relu(self.act)
+
+def own_activation(norm: Any) -> str | None:
+    """The name of a `FusedNormAct`'s `act`, if its kernel may apply it."""
+    return fusable_kind(norm.act) if is_transparent(norm.drop) else None
 
 
 class FusedFrozenNorm(Fusable):
@@ -43,11 +51,5 @@ class FusedFrozenNorm(Fusable):
             or not (isinstance(x, Tensor) and x.dim() == 4 and x.dtype in DTYPES)
             or any(table.dtype != x.dtype or table.shape != x.shape[1:2] for table in tables)
         ):
-            return add_and_activate(super().forward(x), residual, activation)  # it promotes and broadcasts
+            return add_and_activate(type(self).forward(self, x), residual, activation)  # the stock class's
         return frozen_batch_norm(x, *tables, None, residual, activation, self.eps)
-
-
-MIXINS: dict[tuple[str, str], type[Fusable]] = {
-    ("timm.layers.norm_act", "BatchNormAct2d"): FusedNormAct,
-    ("torchvision.ops.misc", "FrozenBatchNorm2d"): FusedFrozenNorm,
-}

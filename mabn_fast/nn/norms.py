@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
-from mabn_fast.nn.batch_norm import Fusable, FusedBatchNorm
+from mabn_fast.functional.modes import current_checkpoint
+from mabn_fast.nn.batch_norm import FusedBatchNorm
+from mabn_fast.nn.fusable import Fusable
+from mabn_fast.nn.fusion.layers import NORMS
 
 Pair = tuple[Tensor, Tensor]
-
-# Besides these, any module that has a running mean and variance is taken for a batch norm.
-NORMS_WITHOUT_STATISTICS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
 
 class Columns(NamedTuple):
@@ -132,7 +132,7 @@ class Norms(list[Norm]):
         """
         seen: dict[int, Pair] = {}
         has_backward = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        allowed = (None, _current_checkpoint()) if has_backward else None
+        allowed = (None, current_checkpoint()) if has_backward else None
         with ExitStack() as stack:
             for i, norm in enumerate(self):
                 loan = Loan(norm, partial(columns, i) if callable(columns) else columns[i], seen, i, allowed)
@@ -163,7 +163,7 @@ class Loan:
             statistics = self.norm.stored
         if isinstance(statistics, tuple):
             self.seen[self.index] = statistics
-            return frozen_batch_norm(x, *statistics, gamma, beta, domain, *tail)
+            return frozen_batch_norm(x, statistics[0], statistics[1], gamma, beta, domain, *tail)
         y, mean, var = domain_batch_norm(x, gamma, beta, domain, _rows(gamma), *tail)
         self.seen[self.index] = mean, var
         return y
@@ -190,7 +190,7 @@ class Loan:
         return torch.cat(parts)[domain.argsort(stable=True).argsort()]
 
     def _columns_for(self, x: Tensor) -> Columns:
-        if self.checkpoints and _current_checkpoint() not in self.checkpoints:
+        if self.checkpoints and current_checkpoint() not in self.checkpoints:
             raise RuntimeError(
                 "affine_call can't run a model that checkpoints its batch norms: they would be recomputed "
                 "without the tables. Put the checkpoint around affine_call instead"
@@ -231,7 +231,7 @@ def _is_norm(module: nn.Module) -> bool:
         return False  # pruned or parametrised: it would work its gamma out again
     if stored := Norm(module).stored:
         return stored[0].dim() == 1 and (gamma is None or gamma.shape == stored[0].shape)
-    return isinstance(module, NORMS_WITHOUT_STATISTICS) and gamma is not None
+    return isinstance(module, NORMS) and gamma is not None
 
 
 def _rows(table: Tensor) -> int:
@@ -250,11 +250,3 @@ def _shadowed(module: nn.Module, values: dict[str, Any]) -> Iterator[None]:
         for name in values:
             del own[name]
         own.update(before)
-
-
-def _current_checkpoint() -> object:
-    """Identifies the innermost region that a backward pass will run again. torch has no public query."""
-    if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
-        return "reentrant"  # only an autograd function's forward switches this off
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None

@@ -1,4 +1,12 @@
-"""A second tree of modules over a model's own tensors."""
+"""A second tree of modules over a model's own tensors, which `convert` may change and the model not notice.
+
+`deepcopy` would copy the tensors and whatever a hook writes to, and `copy` would share the children. So a
+twin is made of three things:
+
+    tensors     the same ones, in dicts that pass on a replacement (`_Tied`)
+    attributes  the same ones, but what referred to a module refers to its twin (`_Redirect`)
+    hooks       the same ones, which their handles can still remove (`_InheritedHook`)
+"""
 
 import copy
 import weakref
@@ -15,10 +23,9 @@ from torch.nn.modules.module import _WrappedHook
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# `.to()` and `.half()` replace entries of these, so sharing the tensors alone would convert half a twin.
-_SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set")
-_REGISTRIES = [
-    name for name, value in vars(nn.Module()).items() if isinstance(value, dict) and name not in _SHARED
+_TENSORS = ("_parameters", "_buffers")
+_REGISTRIES = [  # the children, and every kind of hook
+    name for name, value in vars(nn.Module()).items() if isinstance(value, dict) and name not in _TENSORS
 ]
 _CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _DROPPED = ("_compiled_call_impl", "_loan")  # both are bound to the original
@@ -37,10 +44,6 @@ def open_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def twin(model: Model) -> Model:
-    """New modules with the same attributes, in which whatever referred to a module refers to its twin.
-
-    Unlike `deepcopy`, this shares all the rest, so a hook still writes to the list that its owner reads.
-    """
     pairs = [(module, object.__new__(type(module))) for module in open_modules(model)]
     known: dict[int, tuple[Any, Any]] = {}
     for module, new in pairs:
@@ -53,8 +56,11 @@ def twin(model: Model) -> Model:
     in_attribute, in_hook = _Redirect(known, copies_state=True), _Redirect(known, copies_state=False)
     for module, new in pairs:
         for name, value in vars(module).items():
-            if name not in _DROPPED:
-                vars(new)[name] = value if name in _SHARED else in_attribute.with_holder(value)
+            if name not in _DROPPED + _TENSORS:
+                vars(new)[name] = in_attribute.with_holder(value)
+        new._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
+        for name in _TENSORS:
+            vars(module)[name], vars(new)[name] = _tie(vars(module)[name])
     for module, new in pairs:
         for name in _REGISTRIES:
             registry = vars(module)[name]
@@ -65,6 +71,41 @@ def twin(model: Model) -> Model:
                     entry = _InheritedHook(entry, registry, key)
                 vars(new)[name][key] = entry
     return in_hook(model)
+
+
+class _Tied(dict[str, Any]):
+    """A module's parameters or buffers. An entry that is replaced, as by `.half()`, is replaced in its twins.
+
+    One that is added or removed is not: pruning swaps `weight` for a hook, which only one twin would have.
+    """
+
+    group: "weakref.WeakValueDictionary[int, _Tied]"
+
+    def __setitem__(self, name: str, tensor: Any) -> None:
+        if name in self and not torch.compiler.is_compiling():
+            old = self[name]
+            for other in list(self.group.values()):
+                if name in other and other[name] is old:
+                    dict.__setitem__(other, name, tensor)
+        dict.__setitem__(self, name, tensor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no twins, and the original's pickle must not need this package."""
+        return dict, (), None, None, iter(self.items())
+
+
+def _tie(tensors: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts for a module and for its twin."""
+    if type(tensors) not in (dict, OrderedDict, _Tied):  # another library's, which may do anything
+        return tensors, tensors
+    if not tensors:
+        return tensors, {}
+    if not isinstance(tensors, _Tied):
+        tensors = _Tied(tensors)
+        tensors.group = weakref.WeakValueDictionary({id(tensors): tensors})
+    other = _Tied(tensors)
+    other.group, tensors.group[id(other)] = tensors.group, other
+    return tensors, other
 
 
 @dataclass

@@ -19,6 +19,11 @@ def _loaded():
         native.load("cpu", variant)
 
 
+def call_of(x_shape, weight_shape, stride, padding):
+    x, weight = (torch.empty(shape, device="meta") for shape in (x_shape, weight_shape))
+    return Stock(x_shape, x.stride(), weight_shape, weight.stride(), stride, padding, (1, 1), 1)
+
+
 def pairs(low, high):
     return st.tuples(*[st.integers(low, high)] * 2)
 
@@ -58,7 +63,7 @@ def assert_exact_to_rounding(kernels, stock, inputs):
     channels_last=st.booleans(),
 )
 def test_winograd(variant, images, size, channels, tile, dtype, order, channels_last):
-    stock = Stock((images, channels[1], *size), (*channels, 3, 3), (1, 1), (1, 1))
+    stock = call_of((images, channels[1], *size), (*channels, 3, 3), (1, 1), (1, 1))
     inputs = tensors(stock, dtype, order, 0.0, channels_last)
     assert_exact_to_rounding(Winograd(stock, variant, channels_last, tile), stock, inputs)
 
@@ -79,7 +84,7 @@ def test_winograd(variant, images, size, channels, tile, dtype, order, channels_
 @example(5, (31, 30), (128, 64), ((1, 1), (2, 2), (0, 0)), 0.0, torch.float32, (0, 1, 2, 3), False)
 def test_sparse(variant, images, size, channels, geometry, zeros, dtype, order, channels_last):
     taps, stride, padding = geometry
-    stock = Stock((images, channels[1], *size), (*channels, *taps), stride, padding)
+    stock = call_of((images, channels[1], *size), (*channels, *taps), stride, padding)
     assume(min(stock.output_size()) > 0)
     inputs = tensors(stock, dtype, order, zeros, channels_last)
     assert_exact_to_rounding(Sparse(stock, variant, channels_last), stock, inputs)
@@ -87,14 +92,14 @@ def test_sparse(variant, images, size, channels, geometry, zeros, dtype, order, 
 
 @given(size=pairs(4, 9), geometry=st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 3)))
 def test_the_stock_forms_that_transforms_get(size, geometry):
-    stock = Stock((2, 3, *size), (4, 3, *geometry[0]), *geometry[1:])
+    stock = call_of((2, 3, *size), (4, 3, *geometry[0]), *geometry[1:])
     assert_exact_to_rounding(stock, stock, tensors(stock, torch.float64))
 
 
 @every_variant
 def test_skipping_zeros_changes_no_bit(variant):
     """Among dense images every term is added. Alone, a sparse image has its zeros skipped."""
-    kernels = Sparse(stock := Stock((20, 160, 4, 4), (96, 160, 1, 1), (1, 1), (0, 0)), variant, True)
+    kernels = Sparse(stock := call_of((20, 160, 4, 4), (96, 160, 1, 1), (1, 1), (0, 0)), variant, True)
     x, weight, _ = tensors(stock)
     x[0] *= torch.rand_like(x[0]) > 0.8
     assert torch.equal(kernels.convolve(x, weight)[:1], kernels.convolve(x[:1], weight))
@@ -104,7 +109,7 @@ def test_skipping_zeros_changes_no_bit(variant):
 @pytest.mark.parametrize("zeros", [0.0, 0.9])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e-42])
 def test_only_zeros_are_skipped(variant, zeros, value):
-    kernels = Sparse(stock := Stock((1, 96, 6, 6), (64, 96, 1, 1), (1, 1), (0, 0)), variant, True)
+    kernels = Sparse(stock := call_of((1, 96, 6, 6), (64, 96, 1, 1), (1, 1), (0, 0)), variant, True)
     x, weight, _ = tensors(stock, zeros=zeros)
     x[0, :, 1, 1] = 0
     x[0, 40, 1, 1] = value  # where two chunks overlap
@@ -115,7 +120,7 @@ def test_only_zeros_are_skipped(variant, zeros, value):
 
 @pytest.mark.parametrize("kind", [Winograd, Sparse])
 def test_the_number_of_threads_changes_nothing(kind):
-    stock = Stock((5, 64, 21, 22), (96, 64, 3, 3), (1, 1), (1, 1))
+    stock = call_of((5, 64, 21, 22), (96, 64, 3, 3), (1, 1), (1, 1))
     kernels = kind(stock, native.instruction_sets()[0], False, *[4] * (kind is Winograd))
     inputs, before, results = tensors(stock, zeros=0.3, channels_last=False), torch.get_num_threads(), []
     try:
@@ -139,6 +144,6 @@ def test_the_number_of_threads_changes_nothing(kind):
     ],
 )
 def test_the_operators_refuse_other_shapes(kind, x, weight, message):
-    kernels = kind(Stock(x, weight, (1, 1), (0, 0)), "baseline", True, *[4] * (kind is Winograd))
+    kernels = kind(call_of(x, weight, (1, 1), (0, 0)), "baseline", True, *[4] * (kind is Winograd))
     with pytest.raises(RuntimeError, match=message):
         kernels.convolve(torch.zeros(x), torch.zeros(weight))

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mabn_fast
@@ -74,6 +75,30 @@ def kernels(model, x=None, **kwargs):
     with counting_kernels() as counts, torch.no_grad():
         copy.deepcopy(model).eval()(images() if x is None else x.clone(), **kwargs)
     return counts
+
+
+class Calls(TorchDispatchMode):
+    """The names of the convolution operators that run."""
+
+    def __enter__(self):
+        super().__enter__()
+        self.names = []
+        return self.names
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if (name := op.overloadpacket.__name__).startswith(("convol", "correlate")):
+            self.names.append(name)
+        return op(*args, **(kwargs or {}))
+
+
+class PassOn(nn.GroupNorm):
+    """Counts as a norm, so the convolution before it may use Winograd's algorithm, but changes nothing."""
+
+    def __init__(self):
+        super().__init__(1, 1, affine=False)
+
+    def forward(self, x):
+        return x
 
 
 class Block(nn.Module):

@@ -228,7 +228,9 @@ def test_all_dimensions_in_one_model_and_a_layer_under_two_names():
         nn.BatchNorm1d(4),
     )
     stock, fused = pair(nn.Sequential(*layers))
-    assert [type(fused[i]) for i in (0, 3, 7)] == [FusedBatchNorm3d, FusedBatchNorm2d, FusedBatchNorm1d]
+    kinds = FusedBatchNorm3d, FusedBatchNorm2d, FusedBatchNorm1d
+    for model, expected in (fused, [[kind] for kind in kinds]), (stock, [[]] * 3), (revert(fused), [[]] * 3):
+        assert [[kind for kind in kinds if isinstance(model[i], kind)] for i in (0, 3, 7)] == expected
     assert fused[3] is fused[5]
     assert_same(stock, fused, images(3, 4, 2, 2, 2))
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from side_by_side import Calls, PassOn, kernels
 from torch import nn
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torchvision.models import resnet
 
 from mabn_fast import convert
 from mabn_fast.functional.arguments import has_channels_last_strides
@@ -26,9 +27,9 @@ def _every_kernel_at_any_size(monkeypatch):
     monkeypatch.delenv("MABN_FAST_BACKEND", raising=False)
     monkeypatch.setattr(convolution, "_SPARSE_VARIANTS", native.instruction_sets())
     monkeypatch.setattr(convolution, "_FEWEST_PRODUCTS", 0)
-    convolution.faster_than.cache_clear()
+    convolution.fastest.cache_clear()
     yield
-    convolution.faster_than.cache_clear()
+    convolution.fastest.cache_clear()
 
 
 @pytest.fixture(
@@ -37,24 +38,10 @@ def _every_kernel_at_any_size(monkeypatch):
 def layers(request):
     def converted_and_stock(layout=torch.channels_last, **others):
         options = {"kernel_size": 3, "padding": 1} | request.param | others
-        stock = nn.Conv2d(64, 96, **options).double().to(memory_format=layout)
+        stock = nn.Sequential(nn.Conv2d(64, 96, **options), PassOn()).double().to(memory_format=layout)
         return convert(copy.deepcopy(stock)), stock
 
     return converted_and_stock
-
-
-class Calls(TorchDispatchMode):
-    """The names of the convolution operators that run."""
-
-    def __enter__(self):
-        super().__enter__()
-        self.names = []
-        return self.names
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if (name := op.overloadpacket.__name__).startswith(("convol", "correlate")):
-            self.names.append(name)
-        return op(*args, **(kwargs or {}))
 
 
 def inputs(layout=torch.channels_last):
@@ -79,9 +66,9 @@ def test_a_layer_to_the_third_order(layers, layout, weight_layout, frozen):
     with Calls() as calls:
         ours = orders(fused)
     expected = orders(stock)
-    is_winograd = (stock.kernel_size, stock.stride) == ((3, 3), (1, 1))
-    kernels = ["convolve", "correlate"] if is_winograd else ["convolve_sparse", "convolution_backward"]
-    assert set(calls) == set(kernels[:1] if frozen else kernels)
+    is_winograd = (stock[0].kernel_size, stock[0].stride) == ((3, 3), (1, 1))
+    names = ["convolve", "correlate"] if is_winograd else ["convolve_sparse", "convolution_backward"]
+    assert set(calls) == set(names[:1] if frozen else names)
     assert ours[0][0].stride() == expected[0][0].stride()
     assert_close(ours, expected, rtol=1e-9, atol=1e-15)
 
@@ -94,7 +81,7 @@ def test_results_have_torchs_layout_and_may_change_in_place(layers, weight_layou
 
     def results(layer):
         y = layer.float()(x.float())
-        (dweight,) = torch.autograd.grad(y.square().sum(), layer.weight, create_graph=True)
+        (dweight,) = torch.autograd.grad(y.square().sum(), layer[0].weight, create_graph=True)
         return y.stride(), dweight.mul_(2).squeeze().stride()
 
     ours, expected = map(results, layers(weight_layout))
@@ -106,7 +93,7 @@ def test_results_have_torchs_layout_and_may_change_in_place(layers, weight_layou
 )
 def test_a_wrong_bias_is_refused(layers, bias):
     for layer in layers():
-        layer.bias = nn.Parameter(bias)
+        layer[0].bias = nn.Parameter(bias)
         with pytest.raises(RuntimeError, match="bias"):
             layer(inputs())
 
@@ -135,6 +122,20 @@ def test_one_number_in_a_tuple_serves_both_axes(layers, options, frozen):
     assert_close(*[(y, torch.autograd.grad(y.square().sum(), x)) for y in outputs])
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"stride": 1}, {"padding": [1, 0]}, {"dilation": 1}, {"stride": 2}], ids=str
+)
+def test_options_set_after_conversion(layers, options, frozen):
+    x, pair = inputs(), layers()
+    for layer in pair:
+        vars(layer.requires_grad_(not frozen)[0]).update(options)
+    with Calls() as calls:
+        outputs = [layer(x) for layer in pair]
+    assert calls[0] != calls[1] == "convolution"
+    assert_close(*[(y, torch.autograd.grad(y.square().sum(), x)) for y in outputs])
+
+
 def test_selective_checkpointing_that_saves_everything(layers):
     x = torch.randn(4, 64, 40, 40, dtype=torch.float64, requires_grad=True)  # results of over 1 MB
     contexts = partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
@@ -160,14 +161,14 @@ def test_a_frozen_layer_saves_only_its_weight(layers):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
         y = fused(x := inputs())
         torch.autograd.grad(y, x, torch.ones_like(y).requires_grad_(), create_graph=True)
-    assert saved == [fused.weight.shape] * 2
+    assert saved == [fused[0].weight.shape] * 2
 
 
 def test_a_weight_changed_behind_autograds_back_is_seen(layers):
     x, results = inputs(), []
     for layer in layers():
         layer.requires_grad_(False)(x)
-        layer.weight.data.mul_(2)
+        layer[0].weight.data.mul_(2)
         results.append(layer(x))
     assert_close(*results)
 
@@ -178,7 +179,7 @@ def test_a_batched_backward_pass(layers, batching):
     dy = torch.randn(2, *pair[1](x).shape, dtype=torch.float64)
 
     def gradients(layer):
-        y, leaves = layer(x), (x, layer.weight)
+        y, leaves = layer(x), (x, layer[0].weight)
         if batching == "vmap":
             return torch.vmap(lambda one: torch.autograd.grad(y, leaves, one, retain_graph=True))(dy)
         return torch.autograd.grad(y, leaves, dy, is_grads_batched=True)
@@ -202,3 +203,76 @@ def test_so_are_autocast_and_the_reference_back_end(layers, monkeypatch):
         monkeypatch.setenv("MABN_FAST_BACKEND", "reference")
         fused(x)
     assert set(calls) == {"convolution"}
+
+
+def test_the_switch_keeps_torchs_convolutions():
+    stock = nn.Sequential(resnet.BasicBlock(64, 64), nn.Conv2d(64, 64, 3, 1, 1), nn.BatchNorm2d(64)).eval()
+    x, plain = inputs().float(), convert(convert(stock), fast_convolutions=False)
+    for model, expected in (
+        (convert(stock), "convolve"),
+        (plain, "convolution"),
+        (copy.deepcopy(plain), "convolution"),
+    ):
+        with Calls() as calls:
+            model(x)
+        assert calls == [expected] * 3
+        assert kernels(model, x) == {"bn+relu": 1, "bn+add+relu": 1, "bn": 1}
+
+
+class Masked(nn.Module):
+    """A partial convolution's mask, which is read by a norm and also compared with zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(64, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64)
+
+    def forward(self, mask):
+        count = self.conv(mask)
+        self.bn(count)
+        return count
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: nn.Sequential(m.conv), lambda m: m.conv])
+def test_zeros_stay_exact_and_a_huge_pixel_stays_in_place(wrap):
+    model = convert(wrap(Masked()))
+    nn.init.ones_(next(model.parameters()))
+    mask = torch.ones(1, 64, 32, 32)
+    mask[..., 9:22, 9:22] = 0
+    assert (model(mask)[0, 0] == 0).sum() == 121
+    spiked = mask.clone()
+    spiked[..., 2, 2] = 1e30
+    assert (model(spiked) != model(mask))[0, 0].sum() == 9
+
+
+@pytest.mark.parametrize(
+    ("between", "expected"),
+    [
+        ([], "convolve"),
+        ([nn.Identity(), nn.Sequential(nn.InstanceNorm2d(64))], "convolve"),
+        ([nn.ReLU()], "convolve_sparse"),
+        ([nn.MaxPool2d(2)], "convolve_sparse"),
+    ],
+)
+def test_winograd_needs_a_norm_straight_after_it(between, expected):
+    model = convert(nn.Sequential(nn.Sequential(nn.Conv2d(64, 64, 3, 1, 1)), *between, nn.BatchNorm2d(64)))
+    with Calls() as calls:
+        model(inputs().float())
+    assert calls == [expected]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda conv, _: conv.register_forward_hook(lambda _, __, y: -y),
+        lambda conv, _: setattr(conv, "forward", torch.sin),
+        lambda conv, _: setattr(conv, "_conv_forward", lambda x, *_: x.sin()),
+        lambda conv, _: setattr(conv, "padding_mode", "circular"),
+        lambda _, monkeypatch: monkeypatch.setattr(nn.Conv2d, "forward", lambda _, x: x.sin()),
+    ],
+    ids=["hook", "forward", "_conv_forward", "padding", "class"],
+)
+def test_a_convolution_that_was_changed_is_called(layers, change, monkeypatch):
+    x, pair = inputs(), layers()
+    for layer in pair:
+        change(layer[0], monkeypatch)
+    assert_close(*(layer(x) for layer in pair), rtol=0, atol=0)

@@ -64,7 +64,7 @@ class Products(TorchDispatchMode):
 
 
 def frozen_pair(layer):
-    return pair(copy.deepcopy(layer).requires_grad_(False))
+    return pair(nn.Sequential(copy.deepcopy(layer)).requires_grad_(False))
 
 
 def both_orders(layer, x):
@@ -100,11 +100,11 @@ def test_a_weight_unfrozen_later_gets_its_gradient():
     for layer in stock, fused:
         layer(x)
         layer.requires_grad_()(x).sin().sum().backward()
-    assert_close(fused.weight.grad, stock.weight.grad)
+    assert_close(fused[0].weight.grad, stock[0].weight.grad)
 
 
 def test_a_pool_may_still_return_its_indices():
-    stock, fused = pair(nn.MaxPool2d(2, return_indices=True))
+    stock, fused = frozen_pair(nn.MaxPool2d(2, return_indices=True))
     x = images().requires_grad_()
     assert_close(fused(x), stock(x))
 
@@ -137,13 +137,13 @@ def resnet50():
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("frozen", [True, False])
 def test_a_large_weight_on_one_small_image(layout, frozen):
-    stock = nn.Conv2d(256, 256, 3, stride=2, padding=1).to(memory_format=layout).requires_grad_(not frozen)
+    stock = nn.Sequential(nn.Conv2d(256, 256, 3, 2, 1)).to(memory_format=layout).requires_grad_(not frozen)
     x = torch.randn(1, 256, 5, 5).to(memory_format=layout).requires_grad_()
 
     def results(layer):
         y = layer(x)
         (dx,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
-        leaves = [x] if frozen else [x, layer.weight, layer.bias]
+        leaves = [x] if frozen else [x, *layer.parameters()]
         return y, dx, *torch.autograd.grad(dx.square().sum(), leaves)
 
     ours, expected = results(convert(stock)), results(stock)

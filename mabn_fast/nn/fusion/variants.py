@@ -1,4 +1,4 @@
-"""Subclasses, made on demand, of classes that this package can't know or won't import."""
+"""Subclasses, made on demand, in which a container's methods run its layers as chains."""
 
 import inspect
 from abc import ABCMeta
@@ -9,16 +9,16 @@ from typing import Any, ClassVar, Generic
 
 from torch import nn
 
-from mabn_fast.nn.batch_norm import Fusable
-from mabn_fast.nn.chains import Chain, Roles, rewrite
-from mabn_fast.nn.source import edited
+from mabn_fast.nn.fusion.source import edited
+from mabn_fast.nn.fusion.steps import FusedSequence, Steps
+from mabn_fast.nn.fusion.syntax import Link, Roles, rewrite
 
 
 class Variant:
     """Holds no state of its own, so a module enters and leaves it by a change of `__class__`."""
 
-    _mabn_recipe: ClassVar[tuple[type[nn.Module], type, Roles | None]]
-    _mabn_chains: ClassVar[tuple[Chain, ...]]
+    _mabn_recipe: ClassVar[tuple[Any, ...]]  # the arguments of `variant`
+    _mabn_links: ClassVar[dict[str, list[Link]]]  # for each rewritten method
     _mabn_unread: ClassVar[tuple[str, ...]]  # methods whose source could not be had
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -30,7 +30,7 @@ def can_vary(cls: type) -> bool:
     """False if a class would notice a subclass, or copies itself in a way of its own."""
     special = {"__init_subclass__", "__reduce__", "__reduce_ex__", "__deepcopy__"}
     return type(cls) in (type, ABCMeta) and all(
-        base in (object, Generic, Fusable) or special.isdisjoint(vars(base)) for base in cls.__mro__
+        base in (object, Generic) or special.isdisjoint(vars(base)) for base in cls.__mro__
     )
 
 
@@ -39,23 +39,20 @@ def _blank(*recipe: Any) -> nn.Module:
 
 
 @cache
-def variant(original: type[nn.Module], mixin: type, roles: Roles | None) -> type[Any]:
-    """`original` under `mixin`, and given `roles`, with the chains in its methods rewritten."""
+def variant(original: type[nn.Module], roles: Roles | None, convolves: bool) -> type[Any]:
+    """`original` with its methods rewritten for these roles or, given none, as a fused sequence."""
     namespace: dict[str, Any] = {"__module__": original.__module__, "__doc__": original.__doc__}
-    chains, unread = [], []
-    if roles is not None:
-        for name, method in _methods(original):
-            if roles.norms.isdisjoint(method.__code__.co_names) or name == "__init__":
-                continue
+    links, unread = {}, []
+    for name, method in _methods(original):
+        if roles and name != "__init__" and not roles.routed.isdisjoint(method.__code__.co_names):
             result = edited(method, partial(rewrite, roles=roles))
             if result is None:
                 unread.append(name)
-            elif result[1]:
-                namespace[name] = _unless_patched(original, name, method, result[0])
-                chains += result[1]
-    namespace.update(
-        _mabn_recipe=(original, mixin, roles), _mabn_chains=tuple(chains), _mabn_unread=tuple(unread)
-    )
+            elif result[1] is not None:
+                namespace[name], links[name] = _unless_patched(original, name, method, result[0]), result[1]
+    namespace.update(_mabn_recipe=(original, roles, convolves))
+    namespace.update(_mabn_convolves=convolves, _mabn_links=links, _mabn_unread=tuple(unread))
+    mixin = Steps if roles else FusedSequence
     bases = (mixin,) if issubclass(mixin, original) else (mixin, original)
     return type(original.__name__, (Variant, *bases), namespace)
 

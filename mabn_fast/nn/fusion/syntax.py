@@ -1,4 +1,4 @@
-"""Finds batch norm -> [addition] -> ReLU in a method's syntax tree, and routes it through `Steps`.
+"""Finds chains in a method's syntax tree, and routes their layers through `Steps`.
 
 A trace would bake in flags, random draws and branches, and drop side effects. Here the rest of the method
 stays the Python that it was. The syntax proves that nothing else reads the values inside a chain, and
@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from mabn_fast.nn.fusion.activations import SPELLINGS
+
 _NESTED_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp
 _INTROSPECTION = {"locals", "vars", "eval", "exec"}
 
@@ -17,48 +19,58 @@ _INTROSPECTION = {"locals", "vars", "eval", "exec"}
 class Roles(NamedTuple):
     """A module's attributes, by name, as they were at conversion."""
 
+    convolutions: frozenset[str]  # here and in the next two, a sequence counts as its last layer
     norms: frozenset[str]
-    relus: frozenset[str]
+    pools: frozenset[str]
+    activations: frozenset[str]
     busy: frozenset[str]  # every child but an `nn.Identity`
+
+    @property
+    def routed(self) -> frozenset[str]:
+        return self.convolutions | self.norms | self.pools
 
 
 @dataclass(frozen=True)
-class Chain:
-    """`norm` and the rest name attributes of the module."""
+class Link:
+    """A convolution that only a norm reads, or a norm that only an activation does. Names are attributes."""
 
-    norm: str = ""
-    relu: str | None = None  # None for a function or a tensor's method
+    reader: str  # for a function or a tensor's method, "." and its spelling
+    source: str = ""
     adds: bool = False
     through: tuple[str, ...] = ()  # called on the value, so they must be absent or the identity
-    past: tuple[str, ...] = ()  # called on other values while the norm waits
+    past: tuple[str, ...] = ()  # called on other values while the source waits
 
 
 @dataclass(frozen=True)
 class _Match:
-    """A chain as far back as it has been followed, with the nodes to replace."""
+    """A link as far back as it has been followed, with the nodes to replace."""
 
-    chain: Chain
+    link: Link
+    sources: frozenset[str]  # where it may start
+    may_add: bool
     add: ast.BinOp | ast.AugAssign | None = None
-    norm: ast.Call | None = None
+    source: ast.Call | None = None
 
     def extended(self, through: tuple[str, ...] = (), past: tuple[str, ...] = ()) -> "_Match":
-        chain = replace(self.chain, through=self.chain.through + through, past=self.chain.past + past)
-        return replace(self, chain=chain)
+        link = replace(self.link, through=self.link.through + through, past=self.link.past + past)
+        return replace(self, link=link)
 
     def adding(self, node: ast.BinOp | ast.AugAssign) -> "_Match":
-        return replace(self, chain=replace(self.chain, adds=True), add=node)
+        return replace(self, link=replace(self.link, adds=True), may_add=False, add=node)
 
 
-def rewrite(method: ast.FunctionDef, roles: Roles) -> list[Chain]:
-    """Changes `method` in place, and returns the chains that it has."""
+def rewrite(method: ast.FunctionDef, roles: Roles) -> list[Link] | None:
+    """Changes `method` in place and returns its links, or None if it calls no layer that a chain takes."""
     parameters = method.args.posonlyargs + method.args.args
     if not parameters:
-        return []
+        return None
     finder = _Finder(method, parameters[0].arg, roles)
+    if not (calls := finder.layer_calls()):
+        return None
     matches = finder.matches()
-    _Router(finder.owner, matches).visit(method)
+    _Router(finder.owner, calls, matches).visit(method)
     ast.fix_missing_locations(method)
-    return [match.chain for match in matches.values()]
+    return [match.link for match in matches.values()]
 
 
 def _names(node: ast.AST, name: str) -> list[ast.Name]:
@@ -100,10 +112,12 @@ class _Finder:
         self.method, self.owner, self.roles = method, owner, roles
         self.nodes = [node for statement in method.body for node in ast.walk(statement)]
 
+    def layer_calls(self) -> set[ast.Call]:
+        calls = [] if self._rebinds_owner() else [node for node in self.nodes if isinstance(node, ast.Call)]
+        return {call for call in calls if (child := self._child_call(call)) and child[0] in self.roles.routed}
+
     def matches(self) -> dict[ast.Call, _Match]:
-        """Each ReLU call that ends a chain."""
-        if self._rebinds_owner():
-            return {}
+        """By the call of each link's reader."""
         history = {
             node: block[: index + 1]
             for block in self._blocks()
@@ -112,9 +126,13 @@ class _Finder:
         }
         found = {}
         for node in self.nodes:
-            if isinstance(node, ast.Call) and (activation := self._activation(node)):
-                value, relu = activation
-                if match := self._follow(value, history.get(node, []), _Match(Chain(relu=relu))):
+            if isinstance(node, ast.Call) and (reading := self._reading(node)):
+                value, reader = reading
+                is_norm = reader in self.roles.norms
+                sources = self.roles.convolutions if is_norm else self.roles.norms
+                if match := self._follow(
+                    value, history.get(node, []), _Match(Link(reader), sources, not is_norm)
+                ):
                     found[node] = match
         return found
 
@@ -145,17 +163,17 @@ class _Finder:
                 return None if isinstance(x, ast.Starred) else (name, x)
         return None
 
-    def _activation(self, call: ast.Call) -> tuple[ast.expr, str | None] | None:
-        """The argument of what looks like a ReLU, and its name if it is the module's."""
+    def _reading(self, call: ast.Call) -> tuple[ast.expr, str] | None:
+        """The argument and the name of a norm, or of what looks like an activation."""
         if child := self._child_call(call):
-            return (child[1], child[0]) if child[0] in self.roles.relus else None
+            return (child[1], child[0]) if child[0] in self.roles.norms | self.roles.activations else None
         match call:
-            case ast.Call(func=ast.Attribute(value=value, attr="relu" | "relu_"), args=[], keywords=[]):
-                return value, None
-            case ast.Call(func=ast.Attribute(attr="relu" | "relu_") | ast.Name(id="relu"), args=[x, *rest]):
+            case ast.Call(func=ast.Attribute(value=x, attr=name), args=[], keywords=[]) if name in SPELLINGS:
+                return x, f".{name}"
+            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name), args=[x, *rest]):
                 options = rest + [keyword.value for keyword in call.keywords]
-                if all(isinstance(option, ast.Constant) for option in options):
-                    return x, None
+                if name in SPELLINGS and all(isinstance(option, ast.Constant) for option in options):
+                    return x, f".{name}"
         return None
 
     def _side_calls(self, node: ast.expr) -> tuple[str, ...] | None:
@@ -167,17 +185,17 @@ class _Finder:
         return None
 
     def _follow(self, node: ast.expr, history: list[ast.stmt], match: _Match) -> _Match | None:
-        """Follows a value back to its batch norm. `history` ends with the statement that holds `node`."""
+        """Follows a value back to its source. `history` ends with the statement that holds `node`."""
         if isinstance(node, ast.Name):
             is_private = history and self._is_last_use(node.id, history[-1])
             return self._follow_variable(node.id, history[:-1], match) if is_private else None
         if isinstance(node, ast.Call) and (child := self._child_call(node)):
             name, argument = child
-            if name in self.roles.norms:
-                return replace(match, chain=replace(match.chain, norm=name), norm=node)
+            if name in match.sources:
+                return replace(match, link=replace(match.link, source=name), source=node)
             if name not in self.roles.busy:
                 return self._follow(argument, history, match.extended(through=(name,)))
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add) and match.add is None:
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add) and match.may_add:
             match = match.adding(node)
             # The right operand first: it runs last, so a norm there overtakes nothing.
             if found := self._follow(node.right, [], match):
@@ -197,7 +215,7 @@ class _Finder:
         match statement:
             case ast.AugAssign(target=ast.Name(id=target), op=ast.Add(), value=other) if target == name:
                 past = self._side_calls(other)
-                if past is None or match.add is not None or _names(other, name):
+                if past is None or not match.may_add or _names(other, name):
                     return None
                 return self._follow_variable(name, history[:-1], match.adding(statement).extended(past=past))
         crossed = self._cross(name, statement, match)
@@ -236,9 +254,9 @@ class _Finder:
 
 
 class _Router(ast.NodeTransformer):
-    def __init__(self, owner: str, matches: dict[ast.Call, _Match]) -> None:
-        self.owner, self.activations = owner, matches
-        self.norms = {match.norm: match.chain for match in matches.values()}
+    def __init__(self, owner: str, layer_calls: set[ast.Call], matches: dict[ast.Call, _Match]) -> None:
+        self.owner, self.layer_calls, self.readers = owner, layer_calls, matches
+        self.sources = {match.source: match.link for match in matches.values()}
         self.adds = {match.add for match in matches.values()}
 
     def _step(self, name: str, *arguments: ast.expr) -> ast.Call:
@@ -247,17 +265,22 @@ class _Router(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if chain := self.norms.get(node):
+        if link := self.sources.get(node):
             through, past = (
                 ast.Tuple([ast.Constant(name) for name in names], ast.Load())
-                for names in (chain.through, chain.past)
+                for names in (link.through, link.past)
             )
-            return ast.copy_location(self._step("defer", node.func, *node.args, through, past), node)
-        if node in self.activations and node.args:  # `Deferred` answers `.relu()` itself
+            call = self._step("defer", node.func, *node.args, through, past)
+        elif node in self.layer_calls:
+            call = self._step("call", node.func, *node.args)
+        elif node not in self.readers:
+            return node
+        elif isinstance(node.func, ast.Attribute) and not node.args:
+            call = self._step("activate", ast.Constant(node.func.attr), node.func.value)
+        else:
             call = self._step("activate", node.func, *node.args)
             call.keywords = node.keywords
-            return ast.copy_location(call, node)
-        return node
+        return ast.copy_location(call, node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)

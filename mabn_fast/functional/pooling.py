@@ -8,13 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.functional.plan import is_eager
+from mabn_fast.functional.arguments import is_plain
+
+
+def max_pool2d(x: Tensor, *options: Any) -> Tensor:
+    """The options are the kernel's size, stride, padding, dilation and `ceil_mode`. For eager calls only."""
+    if is_plain(x) and x.requires_grad and torch.is_grad_enabled():
+        return _MaxPool.apply(x, (options[0], options[1] or options[0], *options[2:]))
+    return nn.functional.max_pool2d(x, *options)
 
 
 class _MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, options: tuple[Any, ...]) -> Tensor:
-        y, indices = torch.ops.aten.max_pool2d_with_indices(x, *options)
+        y, indices = nn.functional.max_pool2d(x, *options, return_indices=True)
         plane = x.shape[-2] * x.shape[-1]
         narrowest = torch.int16 if plane <= 2**15 else torch.int32 if plane <= 2**31 else torch.int64
         ctx.save_for_backward(indices.to(narrowest))
@@ -27,11 +34,3 @@ class _MaxPool(torch.autograd.Function):
         stand_in = torch.empty_strided(*ctx.layout, dtype=dy.dtype, device=dy.device)  # never read
         indices = ctx.saved_tensors[0].long()
         return torch.ops.aten.max_pool2d_with_indices_backward(dy, stand_in, *ctx.options, indices), None
-
-
-class LeanMaxPool2d(nn.MaxPool2d):
-    def forward(self, input: Tensor) -> Tensor:
-        if not is_eager() or self.return_indices or not (torch.is_grad_enabled() and input.requires_grad):
-            return super().forward(input)
-        options = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        return _MaxPool.apply(input, options)

@@ -1,0 +1,70 @@
+"""How a norm becomes fused and yet keeps its class.
+
+Profilers, attribution and privacy tools look a layer up by its exact class, and pass over a subclass without
+a word. So `convert` leaves a norm's class alone, and puts a fused class's `forward` on the instance.
+`isinstance` then counts the norm as one of that fused class too.
+"""
+
+import sys
+from abc import ABCMeta
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class _CountsAdopted(ABCMeta):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return issubclass(fused_class(instance) or type(instance), cls)
+
+
+class Fusable(nn.Module, metaclass=_CountsAdopted):
+    """A layer whose `forward` is `(x, residual=None, activation=None)`.
+
+    `self` may be an adopted norm, so that `forward` can use neither `super()` nor another method of ours.
+    """
+
+    _takes_residual = True
+    _loan: Any = None  # see `Norms.lend`
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A user's subclass with a forward of its own is called as its author expects.
+        cls._takes_residual = cls.forward.__module__.startswith("mabn_fast.nn.")
+
+
+def adopt(norm: nn.Module, kind: type[Fusable]) -> None:
+    """A partial, unlike a bound method, comes through pickle as it is."""
+    vars(norm).update(_adopted=(kind, type(norm).forward), _loan=None, forward=partial(_forward, norm))
+
+
+def disown(norm: nn.Module) -> None:
+    if vars(norm).pop("_adopted", None):
+        for name in "_loan", *([] if has_own_forward(norm) else ["forward"]):
+            vars(norm).pop(name, None)
+
+
+def fused_class(module: Any) -> Any:
+    """The `Fusable` whose arithmetic a module has. An adoption lapses if its class's forward is replaced."""
+    attributes = getattr(module, "__dict__", ())
+    if "_adopted" in attributes:
+        kind, stock_forward = module._adopted
+        return kind if type(module).forward is stock_forward and "forward" in attributes else None
+    return type(module) if Fusable in type(module).__mro__ else None
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether someone else has put a forward on the instance."""
+    return "forward" in module.__dict__ and getattr(module.forward, "func", None) is not _forward
+
+
+def _forward(norm: Any, *args: Any, **kwargs: Any) -> Any:
+    # A shallow copy, as `DataParallel` and MAML libraries make, holds the original's partial but tensors
+    # of its own. Only the frame of `nn.Module.__call__` knows which of the two was called.
+    if not torch.compiler.is_compiling():
+        called = sys._getframe(1).f_locals.get("self")
+        forward = getattr(called, "forward", None)
+        if isinstance(forward, partial) and (forward.func, forward.args) == (_forward, (norm,)):
+            norm = called
+    return (fused_class(norm) or type(norm)).forward(norm, *args, **kwargs)

@@ -1,0 +1,83 @@
+"""Fusion at call time. A layer joins a chain only while nobody could tell, and is otherwise called."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from mabn_fast.functional.modes import is_eager
+from mabn_fast.functional.pooling import max_pool2d
+from mabn_fast.nn.fusion import layers
+from mabn_fast.nn.fusion.activations import SPELLINGS, fusable_kind
+from mabn_fast.nn.fusion.chain import Chain, settled
+
+
+class Steps:
+    """What a rewritten method calls. Each does what the source said, though it may return a `Chain`."""
+
+    _mabn_convolves: ClassVar[bool]  # False leaves every convolution to its module
+
+    def _mabn_feed(self, module: Any, value: Any) -> Any:
+        """`module(value)`, left as a chain where a later layer might join it."""
+        if not isinstance(value, Chain | Tensor):
+            return module(value)
+        if layers.is_sequence(module) and isinstance(module, FusedSequence) and not layers.is_watched(module):
+            return module._mabn_feed_all(value)
+        if type(module) is nn.Identity and not layers.is_watched(module):
+            return value
+        if isinstance(value, Chain):
+            if value.norm is not None and (activation := fusable_kind(module)):
+                return value.run(activation)
+            if value.norm is None and layers.is_norm(module):
+                value.meets_norm = True
+                if layers.is_fused_norm(module):
+                    value.norm = module
+                    return value
+            value = value.run()
+        if layers.is_fused_norm(module):
+            return Chain(value, norm=module)
+        if self._mabn_convolves and is_eager() and layers.is_convolution(module):
+            return Chain(value, conv=module)
+        if layers.is_pool(module) and is_eager():
+            options = module.kernel_size, module.stride, module.padding, module.dilation, module.ceil_mode
+            return max_pool2d(value, *options)
+        return module(value)
+
+    def _mabn_call(self, module: Any, value: Any) -> Any:
+        return settled(self._mabn_feed(module, value))
+
+    def _mabn_defer(self, module: Any, value: Any, through: tuple[str, ...], past: tuple[str, ...]) -> Any:
+        value = self._mabn_feed(module, value)
+        if isinstance(value, Chain) and layers.obstacle(self, value.norm, through, past):
+            return value.run()
+        return value
+
+    def _mabn_add(self, left: Any, right: Any, inplace: bool) -> Any:
+        if isinstance(left, Chain) and left.add(right, keeps_its_layout=False):
+            return left
+        if isinstance(right, Chain) and right.add(left, keeps_its_layout=True):  # a sum has its left's layout
+            return right
+        left, right = settled(left), settled(right)
+        if not inplace:
+            return left + right
+        left += right
+        return left
+
+    def _mabn_activate(self, function: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        """`function` may be the name of a tensor's method."""
+        is_method = isinstance(function, str)
+        activation = SPELLINGS[function] if is_method else fusable_kind(function)
+        if activation and isinstance(value, Chain) and value.norm is not None:
+            return value.run(activation)
+        return getattr(settled(value), function)() if is_method else function(settled(value), *args, **kwargs)
+
+
+class FusedSequence(Steps, nn.Sequential):
+    def forward(self, input: Any) -> Any:
+        return settled(self._mabn_feed_all(input))
+
+    _mabn_forward = forward  # by which `is_sequence` tells that no subclass has replaced it
+
+    def _mabn_feed_all(self, value: Any) -> Any:
+        for module in self:
+            value = self._mabn_feed(module, value)
+        return value
