@@ -1,0 +1,245 @@
+"""Seeded draws of geometry, batch and strides, to second order, against stock layers on dense float64.
+
+Each test also proves that its draws ran every line of the dispatch, so a new fast path fails here until
+some draw reaches it.
+"""
+
+import copy
+import inspect
+import itertools
+import linecache
+import random
+import sys
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from types import CodeType
+
+import pytest
+import torch
+from side_by_side import PassOn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from mabn_fast import affine_call, affine_table, convert
+from mabn_fast.functional import convolution, domain, frozen, plan, pooling
+from mabn_fast.kernels import convolution as kernels
+from mabn_fast.kernels import native
+from mabn_fast.nn import batch_norm
+
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 0.03}
+
+
+@pytest.fixture(autouse=True)
+def _on_our_kernels(monkeypatch):
+    monkeypatch.setattr(plan, "backend_for", lambda _: native.cpu())
+    monkeypatch.setattr(kernels, "_SPARSE_VARIANTS", native.instruction_sets())
+    kernels.fastest.cache_clear()
+    yield
+    kernels.fastest.cache_clear()
+
+
+def functions_in(owner):
+    """The code of a function, or of all that a module or a class defines."""
+    if isinstance(owner, CodeType):
+        return [owner, *(c for k in owner.co_consts if isinstance(k, CodeType) for c in functions_in(k))]
+    if inspect.isfunction(function := inspect.unwrap(getattr(owner, "fget", owner))):
+        return [] if getattr(owner, "__isabstractmethod__", False) else functions_in(function.__code__)
+    home = getattr(owner, "__module__", None) or owner.__name__
+    members = [m for m in vars(owner).values() if getattr(getattr(m, "fget", m), "__module__", None) == home]
+    return [code for m in members if callable(m) or isinstance(m, property) for code in functions_in(m)]
+
+
+@contextmanager
+def reaching_every_line(*owners, but=None):
+    codes = {c for owner in owners for c in functions_in(owner) if "mabn_fast" in c.co_filename}
+    missing = {(c.co_filename, n) for c in codes for *_, n in c.co_lines() if n and n > c.co_firstlineno}
+    files, before = {name for name, _ in missing}, sys.gettrace()
+    assert missing
+
+    def trace(frame, *_):
+        missing.discard((frame.f_code.co_filename, frame.f_lineno))
+        return trace if frame.f_code.co_filename in files else None
+
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+    lines = [
+        (*place, text) for place in sorted(missing) if (text := linecache.getline(*place).strip()) != but
+    ]
+    assert not lines, f"no draw reached {lines}"
+
+
+def test_a_line_that_no_draw_reaches_is_noticed():
+    with pytest.raises(AssertionError, match="no draw reached"), reaching_every_line(pooling.max_pool2d):
+        pooling.max_pool2d(torch.ones(1, 2, 2), 2, 2, 0, 1, False)
+
+
+class Draw(random.Random):
+    def one(self, *options):
+        return self.choice(options)
+
+    def each(self, axes, *options):
+        return tuple(self.choices(options, k=axes))
+
+    def tensor(self, shape, dtype):
+        """Dense, channels last or in any order, and then perhaps sliced, stepped or expanded on each axis."""
+        axes = list(range(len(shape)))
+        order = self.one(axes, axes[:1] + axes[2:] + axes[1:2], self.sample(axes, len(axes)))
+        cuts = self.each(len(axes), *self.one(["whole"], ["whole", "whole", "sliced", "stepped", "expanded"]))
+        sizes = [{"sliced": n + 2, "stepped": 2 * n}.get(cut, n) for n, cut in zip(shape, cuts, strict=True)]
+        index = {"sliced": slice(1, -1), "stepped": slice(None, None, 2), "expanded": slice(1)}
+        values = torch.empty_permuted(sizes, order, dtype=dtype).normal_()
+        return values[tuple(index.get(cut, slice(None)) for cut in cuts)].expand(shape)
+
+    def fill(self, layer, dtype):
+        """Gives the layer's tensors any strides, and freezes some."""
+        for name, old in list(layer.to(dtype).named_parameters()):
+            setattr(layer, name, nn.Parameter(self.tensor(old.shape, dtype), self.random() < 0.6))
+        return layer
+
+    def compare(self, stock, inputs, dtype, ours=None, theirs=None, context=nullcontext, may_batch=True):
+        """`ours` and `theirs` take a model and the inputs. Results are expected in `dtype`."""
+        exact, fused = copy.deepcopy(stock), convert(stock)
+        for tensor in *exact.parameters(), *exact.buffers():
+            tensor.data = widened(tensor.data) if tensor.is_floating_point() else tensor.data
+        inputs = [x.requires_grad_(self.random() < 0.8) for x in inputs]
+        wide = [widened(x) for x in inputs]
+        with context():
+            y = ours(fused, *inputs) if ours else fused(*inputs)
+        exact_y = theirs(exact, *wide) if theirs else exact(*wide)
+        assert y.dtype == dtype
+        actual, expected = (
+            [y, *map(torch.clone, fused.buffers())],
+            [exact_y, *map(torch.clone, exact.buffers())],
+        )
+        if leaves := [t for t in (*inputs, *fused.parameters()) if t.requires_grad]:
+            exact_leaves = [t for t in (*wide, *exact.parameters()) if t.requires_grad]
+            cotangents = [self.tensor(t.shape, t.dtype).requires_grad_() for t in (y, *leaves)]
+            batched = may_batch and self.random() < 0.15
+            actual += derivatives(y, leaves, cotangents, batched, self.random() < 0.2)
+            expected += derivatives(exact_y, exact_leaves, list(map(widened, cotangents)))
+        for place, (a, b) in enumerate(zip(actual, expected, strict=True)):
+            assert a.shape == b.shape
+            error = (a.double() - b).norm() / b.double().norm().clamp(min=1)
+            assert error <= TOLERANCES[dtype], (place, stock, [(x.shape, x.stride()) for x in inputs])
+
+
+def widened(t):
+    return torch.empty(t.shape, dtype=torch.float64).copy_(t.detach()).requires_grad_(t.requires_grad)
+
+
+def derivatives(y, leaves, cotangents, batched=False, for_a_third=False):
+    """The first order alone, the first as a graph, and the second."""
+    dy, *seconds = cotangents
+    alone = torch.autograd.grad(y, leaves, dy[None] if batched else dy, True, is_grads_batched=batched)
+    first = torch.autograd.grad(y, leaves, dy, create_graph=True)
+    second = torch.autograd.grad(
+        first, [*leaves, dy], seconds, create_graph=for_a_third, materialize_grads=True
+    )
+    return [*(g[0] if batched else g for g in alone), *first, *second]
+
+
+def draw_convolution(draw):
+    """A layer, and the shape of an input: half of them fit our kernels, or nearly."""
+    if draw.random() < 0.5:
+        axes, groups = draw.one(1, 2, 2, 3), draw.one(1, 2)
+        channels, size = (4, 6), draw.each(axes, 5, 6, 8)
+        geometry = [draw.each(axes, *options) for options in ((1, 2, 3), (1, 2, 3), (0, 1, 2), (1, 2))]
+    else:
+        axes, groups = 2, 1
+        channels, sides = draw.one(((32, 32), (6, 12)), ((64, 96), (9, 13)), ((256, 256), (3, 4)))
+        size = draw.each(2, *sides)
+        anything = draw.each(2, 1, 2, 3), draw.each(2, 1, 2), draw.each(2, 0, 1)
+        geometry = *draw.one((3, 1, 1), (3, 1, 1), (3, 2, 1), anything), 1
+    layer = getattr(nn, f"Conv{axes}d")(*channels, *geometry, groups, bias=draw.one(False, True))
+    return layer, (*draw.one((), (1,), (1,), (1,), (2,), (3,), (3,)), channels[0], *size)
+
+
+def test_convolutions(monkeypatch):
+    def spy(backend, stock, dtype, channels_last, exact_zeros):
+        chosen = choose(backend, stock, dtype, channels_last, exact_zeros)
+        kind = type(chosen).__name__ + str(getattr(chosen, "_tile", ""))
+        seen.update((kind, trait) for trait in (dtype, layouts[channels_last], batches[stock.x_shape[0] > 1]))
+        return chosen
+
+    seen, choose, variants = set(), native.Cpu.convolution, native.instruction_sets()
+    layouts, batches = ["NCHW", "channels last"], ["one image", "several"]
+    monkeypatch.setattr(native.Cpu, "convolution", spy)
+    with reaching_every_line(
+        convolution, kernels.Stock, kernels.Kernels, kernels.Winograd, kernels.Sparse, kernels.fastest
+    ):
+        for seed in range(130):
+            draw, backend = Draw(seed), native.load("cpu", variants[seed % len(variants)])
+            monkeypatch.setattr(plan, "backend_for", lambda _, backend=backend: backend)
+            layer, shape = draw_convolution(draw)
+            dtype, is_cast = draw.one(
+                *[(torch.float32, False), (torch.float64, False)] * 4, (torch.float32, True)
+            )
+            model = nn.Sequential(draw.fill(layer, dtype), draw.one(PassOn(), PassOn(), nn.Identity()))
+            context = partial(torch.autocast, "cpu", enabled=is_cast)
+            result = torch.bfloat16 if is_cast else dtype
+            draw.compare(model, [draw.tensor(shape, dtype)], result, context=context)
+    traits = torch.float32, torch.float64, *layouts, *batches
+    assert seen == set(itertools.product(["Stock", "Sparse", "Winograd3", "Winograd4"], traits))
+
+
+def test_pooling():
+    with reaching_every_line(pooling):
+        for seed in range(60):
+            draw = Draw(seed)
+            taps = draw.one(2, 3, draw.each(2, 2, 3))
+            options = draw.one(None, 1, draw.each(2, 1, 2, 3)), draw.each(2, 0, 1), draw.one(1, 2)
+            layer = nn.MaxPool2d(taps, *options, ceil_mode=draw.one(False, True))
+            size = (182, 183) if seed % 20 == 0 else draw.each(2, 5, 6, 9)  # indices of over 16 bits
+            shape = *draw.one((), (1,), (3,)), draw.one(1, 3, 8), *size
+            dtype = draw.one(torch.float32, torch.float64)
+            draw.compare(nn.Sequential(layer), [draw.tensor(shape, dtype)], dtype)
+
+
+def draw_batch_norm(draw, dtype):
+    space = draw.each(draw.one(0, 1, 2, 2, 3), 1, 2, 7)
+    images, channels = draw.one(1, 2, 5) if max(space, default=1) > 1 else 3, draw.one(1, 3, 8, 17)
+    options = draw.one({}, {}, {}, {"affine": False}, {"track_running_stats": False}, {"momentum": None})
+    layer = getattr(nn, f"BatchNorm{max(len(space), 1)}d")(channels, eps=0.1, **options)
+    draw.fill(layer, dtype).train(draw.one(False, True))
+    if layer.track_running_stats:
+        layer.running_mean = torch.randn(channels, draw.one(1, 1, 1, 2), dtype=dtype)[:, 0]
+        layer.running_var.uniform_(0.5, 2)
+        if not layer.training and draw.random() < 0.1:
+            layer.eps, layer.running_mean = 0.0, layer.running_mean.contiguous()  # left to torch
+    return layer, (images, channels, *space)
+
+
+def test_batch_norm():
+    def fused(activation, way, layer, x, residual=None):
+        if way == "lent" and layer.affine and not layer.training:
+            return affine_call(
+                layer, affine_table(layer)[None], torch.zeros(len(x)).long(), x, residual, activation
+            )
+        run = partial(checkpoint, layer, use_reentrant=False) if way == "checkpoint" else layer
+        return run(x, residual, activation)
+
+    def in_steps(activation, layer, x, residual=0):
+        return (layer(x) + residual).relu() if activation else layer(x) + residual
+
+    dispatch = (
+        batch_norm.FusedBatchNorm,
+        batch_norm._running_for_kernel,
+        frozen.run_checked,
+        domain.run_checked,
+    )
+    autograd = frozen.FrozenBatchNorm, frozen.FrozenBatchNormGrad, domain.DomainBatchNorm
+    with reaching_every_line(
+        *dispatch, *autograd, but="return (None,) * 9"
+    ):  # that is for no cotangent at all
+        for seed in range(150):
+            draw = Draw(seed)
+            dtype = draw.one(torch.float32, torch.float64)
+            layer, shape = draw_batch_norm(draw, dtype)
+            shapes = shape, *draw.one((), (shape,), (shape,), (shape[1:],))  # the last broadcasts
+            activation, way = draw.one(None, "relu"), draw.one("plain", "plain", "lent", "checkpoint")
+            calls = partial(fused, activation, way), partial(in_steps, activation)
+            inputs = [draw.tensor(each, dtype) for each in shapes]
+            draw.compare(layer, inputs, dtype, *calls, may_batch=way != "checkpoint")
