@@ -7,7 +7,7 @@ from torch import nn
 
 from mabn_fast.nn.batch_norm import FusedBatchNorm1d, FusedBatchNorm2d, FusedBatchNorm3d
 from mabn_fast.nn.foreign import FusedFrozenNorm, FusedNormAct
-from mabn_fast.nn.fusable import Fusable, adopt, disown, has_own_forward
+from mabn_fast.nn.fusable import Fusable, adopt, disown, fused_class, has_own_forward
 from mabn_fast.nn.fusion.activations import kind_of
 from mabn_fast.nn.fusion.layers import CONVOLUTIONS, POOLS, is_norm, is_sequence
 from mabn_fast.nn.fusion.syntax import Roles
@@ -40,9 +40,8 @@ def convert(model: Model, *, fast_convolutions: bool = True) -> Model:
         if (kind := fused_form(module)) and not has_own_forward(module):
             adopt(module, kind)
     for module in modules:
-        if (fusing := fusing_class(module, fast_convolutions)) and (
-            is_sequence(module) or fusing._mabn_links
-        ):
+        fusing = fusing_class(module, fast_convolutions)
+        if fusing and (is_sequence(module) or fusing._mabn_links):
             module.__class__ = fusing
     return fused
 
@@ -92,7 +91,8 @@ def fusing_class(module: nn.Module, convolves: bool = True) -> type[Any] | None:
         busy=named(lambda child: type(child) is not nn.Identity),
     )
     kind: type = type(module)
-    if not (roles.routed and can_vary(kind)):
+    gains = roles.convolutions or roles.pools or named(lambda child: fused_class(last_layer(child)))
+    if not (gains and can_vary(kind)):
         return None
     return variant(kind, None if is_sequence(module) else roles, convolves)
 

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.nn.modules.module import _WrappedHook
+from torch.nn.utils.parametrize import is_parametrized
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -44,7 +45,7 @@ def open_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def twin(model: Model) -> Model:
-    pairs = [(module, object.__new__(type(module))) for module in open_modules(model)]
+    pairs = [(module, object.__new__(_class_for(module))) for module in open_modules(model)]
     known: dict[int, tuple[Any, Any]] = {}
     for module, new in pairs:
         known[id(module)] = module, new
@@ -71,6 +72,12 @@ def twin(model: Model) -> Model:
                     entry = _InheritedHook(entry, registry, key)
                 vars(new)[name][key] = entry
     return in_hook(model)
+
+
+def _class_for(module: nn.Module) -> type[Any]:
+    """A parametrised module has a class to itself, which torch edits as parametrisations come and go."""
+    kind = type(module)
+    return type(kind)(kind.__name__, kind.__bases__, dict(vars(kind))) if is_parametrized(module) else kind
 
 
 class _Tied(dict[str, Any]):

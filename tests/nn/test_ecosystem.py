@@ -138,6 +138,8 @@ def test_jit_trace_and_a_reverted_model_under_script():
     x = images(5, 4, 6, 6)
     assert_close(torch.jit.trace(fused, images())(x), stock(x))
     assert_close(torch.jit.script(revert(fused))(x), stock(x))
+    with pytest.raises(TypeError, match="revert"):
+        torch.jit.script(fused)
 
 
 @pytest.mark.parametrize(

@@ -244,11 +244,22 @@ def test_zeros_stay_exact_and_a_huge_pixel_stays_in_place(wrap):
     assert (model(spiked) != model(mask))[0, 0].sum() == 9
 
 
+class OwnFrozenNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("running_var", torch.ones(64, 1, 1))
+
+    def forward(self, x):
+        return x * self.running_var.rsqrt()
+
+
 @pytest.mark.parametrize(
     ("between", "expected"),
     [
         ([], "convolve"),
-        ([nn.Identity(), nn.Sequential(nn.InstanceNorm2d(64))], "convolve"),
+        ([nn.Identity(), nn.Sequential(nn.BatchNorm2d(64))], "convolve"),
+        ([nn.InstanceNorm2d(64)], "convolve"),
+        ([OwnFrozenNorm()], "convolve"),
         ([nn.ReLU()], "convolve_sparse"),
         ([nn.MaxPool2d(2)], "convolve_sparse"),
     ],

@@ -15,7 +15,7 @@ from side_by_side import Block, assert_same, images, kernels, network, pair, tra
 from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint_sequential
@@ -57,6 +57,11 @@ def test_attribution(method):
     layers = nn.Conv2d(4, 4, 2), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 2, 2)
     x = images()
     assert_close(*(method(m).attribute(x, target=(1, 0, 0)) for m in pair(nn.Sequential(*layers).eval())))
+
+
+def test_a_model_with_nothing_to_fuse_keeps_its_containers_too():
+    stock = nn.Sequential(torchvision.models.vision_transformer.EncoderBlock(1, 4, 4, 0, 0), nn.LayerNorm(4))
+    assert [type(m) for m in convert(stock).modules()] == [type(m) for m in stock.modules()]
 
 
 def test_every_layer_keeps_its_exact_class_and_every_module_its_name():
@@ -161,6 +166,34 @@ def test_reparametrising_one_model_leaves_the_other_whole(name, changed):
     assert_close(other.state_dict(), untouched.state_dict())
     assert_same(untouched, other, modes=[False])
     assert_same(stock, models[changed])
+
+
+@pytest.mark.parametrize("changed", [0, 1], ids=["original", "converted"])
+def test_so_does_changing_a_parametrisation_from_before_the_conversion(changed):
+    def parametrised():
+        torch.manual_seed(0)
+        model = trained(Block())
+        parametrizations.weight_norm(model.conv1)
+        return model
+
+    stock, model = parametrised(), parametrised()
+    models = model, convert(model)
+    for each in stock, models[changed]:
+        parametrize.register_parametrization(each.conv1, "bias", nn.Softplus())
+        parametrize.remove_parametrizations(each.conv1, "weight")
+    assert_same(parametrised(), models[1 - changed], modes=[False])
+    assert_same(stock, models[changed])
+
+
+def test_a_norm_parametrised_after_the_conversion():
+    stock, fused = pair(Block())
+    for model in stock, fused:
+        parametrize.register_parametrization(model.bn1, "weight", nn.Softplus())
+    assert_same(copy.deepcopy(stock), copy.deepcopy(fused))
+    for model in stock, fused:
+        parametrize.remove_parametrizations(model.bn1, "weight")
+    assert_same(stock, fused)
+    assert kernels(fused) == {"bn+relu": 1, "bn+add+relu": 1, "bn": 1}
 
 
 def test_pruning_made_permanent_is_fused_again():

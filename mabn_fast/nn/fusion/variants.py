@@ -25,6 +25,9 @@ class Variant:
         """pickle finds a class by its name, which here is the original's."""
         return _blank, self._mabn_recipe, self.__getstate__()
 
+    def __prepare_scriptable__(self) -> None:
+        raise TypeError("TorchScript can't compile a converted model: pass it through mabn_fast.revert first")
+
 
 def can_vary(cls: type) -> bool:
     """False if a class would notice a subclass, or copies itself in a way of its own."""
