@@ -1,0 +1,54 @@
+"""What a stream of images looks like to one batch norm, in constant memory."""
+
+import torch
+from torch import Tensor
+
+from mabn_fast.functional.statistics import domain_statistics
+from mabn_fast.nn.norms import Norm
+
+
+class Moments:
+    """Each image has a mean and a deviation in each channel. These are their average and their variance.
+
+    The units are the stored statistics', so the training images together have mean 0 and variance 1.
+    """
+
+    def __init__(self, norm: Norm) -> None:
+        assert norm.stored
+        stored = torch.stack(norm.stored)
+        stored = stored.to(torch.promote_types(stored.dtype, torch.float32))
+        self.origin, self.unit = stored[0], (stored[1] + norm.eps).sqrt()
+        self.floor = norm.eps / self.unit.square()  # with eps, a channel that stays dead has variance 1
+        self.count = 0
+        self.average, self.scatter = torch.zeros_like(stored), torch.zeros_like(stored)
+
+    def add(self, x: Tensor) -> None:
+        """Pool a batch [N, C, ...] with those before it (Chan's update). Every image weighs the same."""
+        mean, var = domain_statistics(x, torch.arange(len(x), device=x.device), len(x))
+        images = torch.stack([mean - self.origin, var.sqrt()], dim=1) / self.unit
+        scatter, average = torch.var_mean(images, 0, correction=0)
+        self.count += len(x)
+        share = len(x) / self.count
+        between = share * (1 - share) * (average - self.average).square()
+        self.average = self.average.lerp(average, share)
+        self.scatter = self.scatter.lerp(scatter, share) + between
+
+    @property
+    def mean(self) -> Tensor:
+        return self.average[0]
+
+    @property
+    def variance(self) -> Tensor:
+        """Over all images and positions."""
+        return self.average[1].square() + self.scatter.sum(0) + self.floor
+
+    @property
+    def gap(self) -> Tensor:
+        """The squared Wasserstein distance from the stored statistics, less what sampling alone would add."""
+        distance = self.mean.square() + (self.variance.sqrt() - 1).square()
+        return (distance - self.scatter.sum(0) / max(self.count - 1, 1)).mean().clamp(min=0)
+
+    @property
+    def spread(self) -> Tensor:
+        """The same distance between one image and the average image, in units of the site's variance."""
+        return (self.scatter.sum(0) / self.variance.clamp(min=1e-12)).mean()
