@@ -63,7 +63,8 @@ def _thumbnails(images: Tensor) -> Tensor:
     """Pictures and volumes shrink. Signals stay whole, since averaging would erase a wave."""
     images = images.detach().to(torch.promote_types(images.dtype, torch.float32))
     if images.dim() in (4, 5) and len(images):
-        images = functional.interpolate(images, [min(SIDE, size) for size in images.shape[2:]], mode="area")
+        pool = functional.avg_pool2d if images.dim() == 4 else functional.avg_pool3d
+        images = pool(images, [max(1, size // SIDE) for size in images.shape[2:]])
     return images.cpu()
 
 
