@@ -18,6 +18,7 @@ from torch import Tensor
 
 from mabn_fast.errors import UserError
 from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
+from mabn_fast.functional.statistics import statistics_distance
 from mabn_fast.kernels.selection import BACKENDS, backend_for
 
 # Of each result's norm. In 16 bits, every activation on the way to the second order is rounded.
@@ -155,13 +156,14 @@ def _inputs(layout: str, dtype: torch.dtype, device: torch.device, seed: int) ->
 
 
 def _results(domain: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
-    """Runs all four kernels. There is no convolution or matrix product, so TF32 has no part in it."""
+    """Runs every kernel. There is no convolution or matrix product, so TF32 has no part in it."""
     x, residual, weight, bias = leaves = [t.detach().requires_grad_() for t in inputs[:4]]
     y = frozen_batch_norm(x, inputs[4], inputs[5], weight, bias, domain, residual, "relu")
     first = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
     second = torch.autograd.grad([gradient.square().mean() for gradient in first], leaves)
     trained, mean, var = domain_batch_norm(x, weight, bias, domain, _DOMAINS)
     results = {"output": y, "batch mean": mean, "batch variance": var}
+    results["distance"] = statistics_distance((mean, var), (inputs[4][0], inputs[5][0]), 1e-5)
     (results["gradient through the statistics"],) = torch.autograd.grad(trained, x, inputs[1])
     for order, gradients in (("gradient", first), ("second order", second)):
         names = (f"{order} of {name}" for name in ("x", "residual", "weight", "bias"))

@@ -4,6 +4,8 @@
 // Centring first, where one multiply-add would do, keeps the digits of data far from zero.
 #pragma once
 
+#include <cmath>
+
 #include "problem.h"
 
 namespace mabn {
@@ -39,6 +41,16 @@ MABN_INLINE void record(const Statistics& job, int64_t entry, A count, A mean, A
   running_mean = keep * running_mean + take * mean;
   running_var = keep * running_var + take * (count / (count - 1)) * var;
   if (entry == 0) ++*running.batches;
+}
+
+// One channel's part of a distance, from 0 to 1.
+template <class A>
+MABN_INLINE A channel_distance(const Distance& job, int64_t domain, int64_t channel) {
+  const A stored_var = job.stored_var.at<A>(domain, channel);
+  const A shift = job.mean.at<A>(domain, channel) - job.stored_mean.at<A>(domain, channel);
+  const A stretch = std::sqrt(job.var.at<A>(domain, channel)) - std::sqrt(stored_var);
+  const A gap = shift * shift + stretch * stretch;
+  return gap / (gap + stored_var + A(job.eps));
 }
 
 }  // namespace mabn

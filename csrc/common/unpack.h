@@ -56,6 +56,8 @@ class Unpacker {
 
   void* sums(const MaybeTensor& t) const { return dense(t, table_type(), problem.domains * problem.channels); }
 
+  void* one_a_domain(const Tensor& t) const { return dense(t, table_type(), problem.domains); }
+
   Running running(const MaybeTensor& mean, const MaybeTensor& var, const MaybeTensor& batches, double momentum) const {
     STD_TORCH_CHECK(!mean == !var && !mean == !batches, "running statistics come together");
     STD_TORCH_CHECK(!mean || problem.domains == 1, "running statistics follow one domain");
@@ -91,7 +93,7 @@ class Unpacker {
   int32_t device_;
 };
 
-// The four operators. Device::run(job, like) launches a job on the device of the tensor `like`.
+// The operators. Device::run(job, like) launches a job on the device of the tensor `like`.
 template <class Device>
 struct Operators {
   static void forward(Tensor x, MaybeTensor residual, Tensor mean, Tensor var, Tensor weight, Tensor bias,
@@ -136,6 +138,14 @@ struct Operators {
                            in.running(running_mean, running_var, batches, momentum)},
                 x);
   }
+
+  static void distance(Tensor mean, Tensor var, Tensor stored_mean, Tensor stored_var, MaybeTensor domain,
+                       int64_t domains, bool channels_last, double eps, Tensor distance) {
+    const Unpacker in(mean, domain, domains, channels_last);
+    Device::run(Distance{in.problem, in.table(mean), in.table(var), in.table(stored_mean), in.table(stored_var), eps,
+                         in.one_a_domain(distance)},
+                mean);
+  }
 };
 
 }  // namespace mabn
@@ -147,4 +157,5 @@ struct Operators {
     m.impl("backward", TORCH_BOX(&mabn::Operators<Device>::backward));               \
     m.impl("double_backward", TORCH_BOX(&mabn::Operators<Device>::double_backward)); \
     m.impl("statistics", TORCH_BOX(&mabn::Operators<Device>::statistics));           \
+    m.impl("distance", TORCH_BOX(&mabn::Operators<Device>::distance));               \
   }

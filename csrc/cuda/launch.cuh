@@ -7,6 +7,7 @@
 
 #include <tuple>
 
+#include "distance.cuh"
 #include "sweep.cuh"
 
 namespace mabn::cuda {
@@ -62,6 +63,11 @@ void launch(const Job& job, const Launcher& launcher) {
     case Dtype::BFloat16: return launch_as<__nv_bfloat16>(Operation<float>(job), job.problem, launcher);
     case Dtype::Float16: return launch_as<__half>(Operation<float>(job), job.problem, launcher);
   }
+}
+
+template <class Launcher>
+void launch_distance(const Distance& job, const Launcher& launcher) {
+  launcher.launch(job.problem.dtype == Dtype::Float64 ? &distance<double> : &distance<float>, job.problem.domains, job);
 }
 
 }  // namespace mabn::cuda

@@ -1,4 +1,4 @@
-// The two kernels behind every operator. `sweep` passes once over the activations (geometry.h has
+// The two kernels behind every operator on activations. `sweep` passes once over the activations (geometry.h has
 // the mapping) and leaves partial sums; `gather` adds those by domain, in a fixed order.
 //
 // With V > 1, the line length must be a multiple of V, and every activation aligned to a pack.

@@ -1,10 +1,11 @@
 """The host side that all compiled back ends share: schemas, layouts and allocation.
 
-A compiled back end is four operators that fill the outputs they are given; csrc/common/problem.h
+A compiled back end is five operators that fill the outputs they are given; csrc/common/problem.h
 states their conventions. Being operators, they are seen by torch.compile and by graph recorders.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ _SCHEMAS = {
     "Tensor(a!)? d_dy, Tensor(b!)? d_x, Tensor(c!)? d_weight",
     "statistics": f"Tensor x, {_PROBLEM}, float momentum, Tensor(a!) mean, Tensor(b!) var, "
     "Tensor(c!) share, Tensor(d!)? running_mean, Tensor(e!)? running_var, Tensor(f!)? batches",
+    "distance": f"Tensor mean, Tensor var, Tensor stored_mean, Tensor stored_var, {_PROBLEM}, float eps, "
+    "Tensor(a!) distance",
 }
 _LARGE_BYTES, _PAGE_BYTES = 1 << 20, 4096
 
@@ -84,7 +87,7 @@ class Compiled:
         for operator, arguments in _SCHEMAS.items():
             self.library.define(f"{operator}({arguments}) -> ()", tags=[torch.Tag.needs_exact_strides])
             self.library.impl(operator, lambda *_: None, "Meta")
-        self._operators = {name: getattr(getattr(torch.ops, namespace), name).default for name in _SCHEMAS}
+        self.operators = {name: getattr(getattr(torch.ops, namespace), name).default for name in _SCHEMAS}
 
     def forward(
         self,
@@ -158,6 +161,11 @@ class Compiled:
         self._launch("statistics", (_dense(problem, x),), problem, momentum, *results, *tracked)
         return results
 
+    def distance(self, seen: Sequence[Tensor], stored: Sequence[Tensor], eps: float) -> Tensor:
+        result = seen[0].new_empty(len(seen[0]))
+        self._launch("distance", tuple(_rows(*seen, *stored)), Problem(None, len(result), True), eps, result)
+        return result
+
     def unpack_mask(self, problem: Problem, mask: MaybeTensor, like: Tensor) -> MaybeTensor:
         if mask is None:
             return None
@@ -175,4 +183,4 @@ class Compiled:
     def _launch(
         self, operator: str, inputs: tuple[MaybeTensor, ...], problem: Problem, *rest: object
     ) -> None:
-        self._operators[operator](*inputs, problem.domain, problem.num_domains, problem.channels_last, *rest)
+        self.operators[operator](*inputs, problem.domain, problem.num_domains, problem.channels_last, *rest)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from remote_backend import OPERATORS, RemoteBackend
+from remote_backend import RemoteBackend
 
 SOURCE = Path(__file__).parents[2] / "csrc"
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -50,7 +50,7 @@ class EmulatedCuda(RemoteBackend):
         tensors = [value for name, value in arguments.items() if name not in scalars]
         like, send = tensors[0], self.process.stdin.write
         real = scalars["momentum" if operator == "statistics" else "eps"]
-        options = OPERATORS.index(operator), self.as_if_large, scalars.get("relu", 0), real
+        options = list(self.operators).index(operator), self.as_if_large, scalars.get("relu", 0), real
         sizes = *like.shape[:2], math.prod(like.shape[2:]), scalars["num_domains"], scalars["channels_last"]
         send(struct.pack("3qd7q", *options, DTYPES.index(like.dtype), *sizes, len(tensors)))
         for t in tensors:

@@ -1,11 +1,11 @@
-"""A back end for CPU tensors whose four operators run in another process."""
+"""A back end for CPU tensors whose operators run in another process."""
 
 import itertools
 from functools import partial
 
 from mabn_fast.kernels.compiled import Compiled
 
-OPERATORS = ["forward", "backward", "double_backward", "statistics"]
+OPERATORS = ["forward", "backward", "double_backward", "statistics"]  # those on activations
 _serial = itertools.count()
 
 
@@ -17,9 +17,9 @@ class RemoteBackend(Compiled):
 
     def __init__(self, name):
         super().__init__(name, f"{name}{next(_serial)}")
-        for operator in OPERATORS:
+        for operator in self.operators:
             self.library.impl(operator, partial(self._call, operator), "CPU")
 
     def _call(self, operator, *values):
-        names = [argument.name for argument in self._operators[operator]._schema.arguments]
+        names = [argument.name for argument in self.operators[operator]._schema.arguments]
         self.call(operator, dict(zip(names, values, strict=True)))

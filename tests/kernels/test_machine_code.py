@@ -58,7 +58,7 @@ def test_cuda(architecture):
 
 # Line lengths that are no multiple of 16, the only thing that Triton would find out for itself.
 TRITON_CASES = {
-    75: [Case((2, 16, 14, 14), domains="none")],
+    75: [Case((2, 16, 10, 20), dtype="bf16", domains="none")],
     80: [Case((2, 16, 14, 14)), Case((2, 120, 14, 14), True, "fp16", "none")],
     90: [Case((2, 16, 10, 20), dtype="bf16"), Case((2, 252, 7, 7), True), Case((1100, 6), True, "fp64")],
 }
@@ -71,7 +71,8 @@ def test_triton(architecture, tmp_path):
     for case in TRITON_CASES[architecture]:
         for primitive in OPERATORS:
             Inputs(case).train().run(backend, "cpu", primitive)
-    assert {kernel.name for kernel in backend.kernels} == {*OPERATORS, "sums", "moments"}
+    backend.distance(torch.ones(2, 3, 8), torch.ones(2, 8), 1e-5)
+    assert {kernel.name for kernel in backend.kernels} == {*OPERATORS, "sums", "moments", "average"}
     for kernel in set(backend.kernels):
         binary.write_bytes(kernel.asm["cubin"])
         assert stack_bytes(binary) == {kernel.name: 0}

@@ -10,7 +10,7 @@ _FILL_AND_WRITE = {
     *("index_put", "max_pool2d_with_indices_backward", "nll_loss_backward", "addmm"),
 }
 # Our operators leave partial sums for a gather if they have this output.
-_SUMS = {"forward": None, "backward": "dweight", "double_backward": "d_weight", "statistics": "mean"}
+_SUMS = {"backward": "dweight", "double_backward": "d_weight", "statistics": "mean"}
 # The tensors that one launch takes from each list, by the number of lists, and its elements at most.
 _TENSORS, _CHUNK, _CHUNKS = {1: 110, 2: 64, 3: 48, 4: 36, 5: 30}, 65536, 320
 
@@ -32,7 +32,7 @@ def launches(op, args):
 
 def own_launches(operator, arguments):
     """A sweep and, for sums, a gather. CUDA skips the gather for a few hundred rows, so this may be over."""
-    return 1 + (arguments.get(_SUMS[operator]) is not None)
+    return 1 + (arguments.get(_SUMS.get(operator)) is not None)
 
 
 def _for_lists(lists, args):

@@ -58,6 +58,7 @@ void run(int64_t operation, Problem problem, double eps, bool relu, const std::v
         launcher);
   if (operation == 3)
     cuda::launch<cuda::StatisticsOperation>(Statistics{with(t[1]), t[0], t[2], t[3], t[4], {t[5], t[6], t[7], eps}}, launcher);
+  if (operation == 4) cuda::launch_distance(Distance{problem, t[0], t[1], t[2], t[3], eps, t[5]}, launcher);
 #endif
   if (operation == 1) {
     const Backward job{with(t[9]), {t[6], t[7], t[8], eps}, t[3], t[4], t[5], t[0], t[1], t[2], t[10], t[11], t[12], t[13]};
