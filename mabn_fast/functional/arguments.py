@@ -28,7 +28,7 @@ def check_activation(activation: str | None) -> None:
         raise ValueError(f"activation must be None or one of {list(ACTIVATIONS)}, not {activation!r}")
 
 
-def as_tables(x: Tensor, num_domains: int, **tables: Tensor) -> list[Tensor]:
+def as_tables(x: Tensor, domain: MaybeTensor, num_domains: int, **tables: Tensor) -> list[Tensor]:
     channels, device, dtype = x.shape[1], x.device, table_dtype(x.dtype)
     for name, table in tables.items():
         if table.shape != ((channels,) if table.dim() == 1 else (num_domains, channels)):
@@ -39,8 +39,8 @@ def as_tables(x: Tensor, num_domains: int, **tables: Tensor) -> list[Tensor]:
             raise ValueError(f"{name} is on {table.device}, but x is on {device}")
         if not table.is_floating_point():
             raise TypeError(f"{name} must hold floating-point numbers, not {table.dtype}")
-    # A lone row is the same as a shared table, whose gradient needs no `domain`.
-    rows = [table.squeeze(0) if table.dim() == 2 and num_domains == 1 else table for table in tables.values()]
+    # In the shape of the kernels' sums, [C] with no `domain`, or autograd would reduce each gradient again.
+    rows = [table.squeeze(0) if table.dim() == 2 and domain is None else table for table in tables.values()]
     return [table if table.dtype == dtype else table.to(dtype) for table in rows]
 
 

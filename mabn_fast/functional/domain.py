@@ -51,7 +51,7 @@ def _run(
         return arguments.add_and_activate(y, residual, activation), mean, var
 
     domain = arguments.as_domain(domain, x, num_domains)
-    weight, bias = arguments.as_tables(x, num_domains, weight=weight, bias=bias)
+    weight, bias = arguments.as_tables(x, domain, num_domains, weight=weight, bias=bias)
     plan = Plan.of(x, num_domains, activation, eps)
     inputs = x, residual, weight, bias, domain
     if needs_plain_ops():

@@ -54,7 +54,7 @@ def _run(
     rows = [table.shape[0] for table in (mean, var, weight, bias) if table.dim() == 2]
     num_domains = rows[0] if rows else 1
     mean, var, weight, bias = arguments.as_tables(
-        x, num_domains, mean=mean, var=var, weight=weight, bias=bias
+        x, domain, num_domains, mean=mean, var=var, weight=weight, bias=bias
     )
     domain = arguments.as_domain(domain, x, num_domains)
     plan = Plan.of(x, num_domains, activation, eps)
