@@ -1,5 +1,6 @@
 """Adapting a norm's statistics without touching them: the change is folded into gamma and beta."""
 
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from mabn_fast.nn.norms import Norms, folded_affine, joined
 
 def fold(norms: Norms, tables: Tensor, statistics: Tensor) -> Tensor:
     """Tables that do, with the stored statistics, what `tables` do with `statistics` ([..., 2, channels])."""
-    eps = torch.cat([statistics.new_full((norm.width,), norm.eps) for norm in norms])
+    runs = groupby(norms, lambda norm: norm.eps)  # usually one
+    eps = torch.cat([statistics.new_full((sum(norm.width for norm in run),), each) for each, run in runs])
     pairs = tables.unbind(-2), statistics.unbind(-2), norms.stored().unbind()
     return torch.stack(folded_affine(*pairs, eps), dim=-2)
 

@@ -1,7 +1,7 @@
 """Batched augmentations, each a pure function of float images [N, C, H, W] and uniform noise [N, k].
 
 They are elementwise or gathers, with no branch on data, so a CUDA graph can capture them and autocast
-leaves them in float32.
+leaves them in float32. On a GPU each operator is a launch, hence `lerp` and `addcmul`.
 """
 
 import math
@@ -23,7 +23,7 @@ _OVERHANG = 0.08  # how far a crop may slide past the edge, in half-widths: even
 
 def crop(images: Tensor, noise: Tensor, min_area: float, preprocessing: Preprocessing) -> Tensor:
     """A random resized crop, with a flip and a quarter turn where allowed, in one resampling."""
-    area, aspect, across, down, mirror, turn = noise[:, :, None, None].unbind(1)
+    area, aspect, _, _, mirror, turn = noise[:, :, None, None].unbind(1)
     area = min_area + (1 - min_area) * area
     width = area ** aspect.mul(0.5).add(0.25)  # width * height = area, and neither exceeds 1
     height = area / width
@@ -33,9 +33,11 @@ def crop(images: Tensor, noise: Tensor, min_area: float, preprocessing: Preproce
         x = torch.where(mirror < 0.5, -x, x)
     if preprocessing.quarter_turns:
         angle = (4 * turn).floor() * (math.pi / 2)
-        x, y = angle.cos() * x - angle.sin() * y, angle.sin() * x + angle.cos() * y
-    x = width * x + _signed(across) * (1 - width + _OVERHANG)
-    y = height * y + _signed(down) * (1 - height + _OVERHANG)
+        cos, sin = angle.cos(), angle.sin()
+        x, y = (cos * x).addcmul(sin, y, value=-1), (sin * x).addcmul(cos, y)
+    across, down = _signed(noise[:, 2:4, None, None]).unbind(1)
+    x = (across * (1 + _OVERHANG - width)).addcmul(width, x)
+    y = (down * (1 + _OVERHANG - height)).addcmul(height, y)
     return _resample(images, x, y)
 
 
@@ -46,8 +48,7 @@ def jitter(images: Tensor, noise: Tensor) -> Tensor:
     saturation = (1 + 0.2 * saturation) * (noise[:, 5] >= 0.2)
     images = _mix_channels(images, saturation, 0.1 * hue)
     level = _grey(images.mean(dim=(2, 3), keepdim=True))
-    gain = 1 + 0.4 * brightness
-    return images.mul_(gain * (1 + 0.4 * contrast)).sub_(gain * 0.4 * contrast * level).clamp_(0, 1)
+    return images.lerp_(level, -0.4 * contrast).mul_(1 + 0.4 * brightness).clamp_(0, 1)
 
 
 def restyle(images: Tensor, noise: Tensor, strength: float, photometric: bool) -> Tensor:
@@ -85,8 +86,8 @@ def _mix_channels(images: Tensor, saturation: Tensor, turns: Tensor) -> Tensor:
     eye = torch.eye(3, device=images.device)[:, :, None]  # [out, in, 1]
     angle = 2 * math.pi * turns
     cross = (eye.roll(1, 0) - eye.roll(-1, 0)) / math.sqrt(3)
-    rotation = angle.cos() * eye + (1 - angle.cos()) / 3 + angle.sin() * cross
-    matrix = saturation * rotation + (1 - saturation) * _grey(rotation)
+    rotation = torch.full_like(eye, 1 / 3).lerp(eye, angle.cos()).addcmul(angle.sin(), cross)
+    matrix = _grey(rotation).lerp(rotation, saturation)
     mixed = matrix[:, :, :1] * images[:, :1]
     return mixed.addcmul_(matrix[:, :, 1:2], images[:, 1:2]).addcmul_(matrix[:, :, 2:], images[:, 2:])
 

@@ -58,15 +58,31 @@ class Batch:
 
     def augmented(self) -> Tensor:
         """Mild: a crop of 80 to 100% of the area, with flips and turns where allowed."""
+        if (kept := self.kept("augmented")) is not None:
+            return kept
         pixels = augment.crop(self._pixels(), self._noise("crop"), 0.8, self.preprocessing)
         return normalise(pixels, self.preprocessing)
 
     def distorted(self) -> Tensor:
         """BYOL's strong view. Crops keep half the area or more, so that small images stay legible."""
+        if (kept := self.kept("distorted")) is not None:
+            return kept
         pixels = augment.crop(self._pixels(), self._noise("strong crop"), 0.5, self.preprocessing)
         if self.preprocessing.photometric:
             pixels = augment.jitter(pixels, self._noise("jitter"))
         return normalise(pixels, self.preprocessing)
+
+    def keeping(self, **rows: Tensor) -> "Batch":
+        """With further tensors of one row an image, which go with the images into any part."""
+        grouped = {name: tensor.unflatten(0, (self.groups, self.size)) for name, tensor in rows.items()}
+        return Batch(self.tensors | grouped, self.preprocessing)
+
+    def kept(self, name: str) -> Tensor | None:
+        if (grouped := self.tensors.get(name)) is None:
+            return None
+        if grouped.dim() == 5:  # images, which a copy must leave channels-last
+            return grouped.movedim(2, -1).flatten(0, 1).movedim(-1, 1)
+        return grouped.flatten(0, 1)
 
     def split(self, count: int) -> tuple["Batch", "Batch"]:
         """The first `count` images of each group, and the rest."""
@@ -85,8 +101,7 @@ class Batch:
         pixels = augment.restyle(
             self._pixels(), self._noise("style"), strength, self.preprocessing.photometric
         )
-        images = pixels.unflatten(0, (self.groups, self.size))
-        return Batch(self.tensors | {"images": images}, self.preprocessing)
+        return self.keeping(images=pixels)
 
     def uniform(self, count: int) -> Tensor:
         """[groups * size, count] numbers in [0, 1) that no augmentation uses. The same at every call."""

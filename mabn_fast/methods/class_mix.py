@@ -45,8 +45,8 @@ class ClassMix(nn.Module):
         """[D]: 0 for the sources' own mix, about 1 for one class, and about 1 / n for n random images."""
         return (shares - self.prior).square().sum(1) / (1 - self.prior.square().sum()).clamp(min=1e-6)
 
-    def effect(self, shares: Tensor) -> Tensor:
-        """[D, 2, channels]: what these shares add to the mean, and the factor that they put on the variance.
+    def correction(self, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """An offset and a factor, each [D, 2, channels], that clear a mean and a variance of these shares.
 
         A mild skew is mostly ignored. Predictions are skewed by the very shift that is to be corrected.
         """
@@ -55,7 +55,8 @@ class ClassMix(nn.Module):
         with torch.autocast(shares.device.type, enabled=False):
             mean, square = torch.tensordot(mixes, self.moments, 1).unbind(1)
         var = (square - mean.square()).clamp(min=0) + EPS
-        return torch.stack([mean[1:] - mean[0], var[1:] / var[0]], dim=1)
+        offset, factor = mean[0] - mean[1:], var[0] / var[1:]
+        return F.pad(offset[:, None], (0, 0, 0, 1)), F.pad(factor[:, None], (0, 0, 1, 0), value=1)
 
 
 def _image_moments(network: nn.Module, images: Tensor) -> Tensor:

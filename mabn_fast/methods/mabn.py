@@ -1,7 +1,9 @@
 """MABN, as published: Wu et al., "Test-Time Domain Adaptation by Learning Domain-Aware Batch
 Normalization", arXiv:2312.10165. Equation and line numbers are the paper's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Literal
 
 import torch
@@ -68,22 +70,19 @@ class Mabn(Method):
         return (main + self.options.auxiliary_weight * self_supervised).mean()  # Eq. 2
 
     def meta_loss(self, episodes: Batch) -> Tensor:
-        support, query = episodes.split(self.options.support)
+        support, query = self.auxiliary.prepared(episodes).split(self.options.support)
         start = self.scope.start(episodes.groups)
         adapted, finish = self._inner_loop(start, support, second_order=not self.options.first_order)
         adapted = finish(adapted)
-        halves = query.split(query.size // 2) if query.size > 1 else [query]
-        return torch.stack([self._query_loss(adapted, half) for half in halves]).sum() / query.size  # Eq. 4
+        if not adapted[0].is_cpu or query.size == 1:
+            return self._query_loss(adapted, query) / query.size  # Eq. 4
+        # Two passes need less memory than one, and a CPU pays nothing for their launches.
+        halves = (partial(self._query_loss, query=half) for half in query.split(query.size // 2))
+        return torch.stack([_linearised(half, adapted) for half in halves]).sum() / query.size
 
     def _query_loss(self, values: list[Tensor], query: Batch) -> Tensor:
-        """It is differentiated here and now, so that its activations are freed before the next are made."""
-        leaves = [value.detach().requires_grad_() for value in values]
-        main, self_supervised = self.scope.on_query(leaves, query)
-        loss = (main + self.options.auxiliary_weight * self_supervised).sum()
-        gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
-        return loss.detach() + sum(
-            ((v - v.detach()) * g).sum() for v, g in zip(values, gradients, strict=True)
-        )
+        main, self_supervised = self.scope.on_query(values, query)
+        return (main + self.options.auxiliary_weight * self_supervised).sum()
 
     def adapt(self, support: Batch) -> Adapted:
         values, finish = self._adapted(support)
@@ -96,7 +95,7 @@ class Mabn(Method):
     @torch.enable_grad()
     def _adapted(self, support: Batch) -> tuple[list[Tensor], Finish]:
         start = [value.detach().requires_grad_() for value in self.scope.start(support.groups)]
-        return self._inner_loop(start, support, second_order=False)
+        return self._inner_loop(start, self.auxiliary.prepared(support), second_order=False)
 
     def _inner_loop(
         self, values: list[Tensor], support: Batch, second_order: bool
@@ -127,6 +126,18 @@ class Mabn(Method):
 
     def _follow(self) -> None:
         self.auxiliary.follow(self.network.backbone)
+
+
+def _linearised(loss: Callable[[list[Tensor]], Tensor], values: list[Tensor]) -> Tensor:
+    """`loss(values)`, with the same value and gradient, but with its activations already freed.
+
+    The gradient g is taken now. What is returned is the tangent L(v0) + g . (v - v0), at v0 = v. Its own
+    gradient is g, which a later backward pass carries on through whatever made `values`.
+    """
+    fixed = [value.detach().requires_grad_() for value in values]
+    result = loss(fixed)
+    gradients = torch.autograd.grad(result, fixed, materialize_grads=True)
+    return result.detach() + sum(((v - v.detach()) * g).sum() for v, g in zip(values, gradients, strict=True))
 
 
 def head_stage(method: Method, auxiliary: Auxiliary, steps: int) -> StagePlan:

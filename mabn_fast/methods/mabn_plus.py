@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from mabn_fast.adaptation.statistics import fold
 from mabn_fast.data import Batch
-from mabn_fast.functional.statistics import domain_statistics
+from mabn_fast.functional.statistics import domain_statistics, statistics_distance
 from mabn_fast.methods.base import Method, Objective, StagePlan, Task, group_means
 from mabn_fast.methods.class_mix import ClassMix
 from mabn_fast.methods.options import (
@@ -61,6 +61,7 @@ class MabnPlusOptions(MetaOptions):
 
 class MabnPlus(Method):
     options: MabnPlusOptions
+    layer_of_channel: Tensor
     defaults: ClassVar = {"adabn": True, "meta_steps": 80}  # it learns few numbers, however much data
     adapts_statistics = True
     adapts_on = "support"
@@ -73,8 +74,9 @@ class MabnPlus(Method):
         # of whole layers do the fast learning.
         self.threshold, self.strength = (nn.Parameter(torch.empty(len(norms), 2, 1)) for _ in range(2))
         self.channel_strength = nn.ParameterList(torch.empty(2, norm.width) for norm in norms)
-        channels = sum(norm.width for norm in norms)
-        self.mix = ClassMix(task.classes, channels) if task.classes > 1 else None
+        layers = torch.cat([torch.full((norm.width,), i) for i, norm in enumerate(norms)])
+        self.register_buffer("layer_of_channel", layers, persistent=False)
+        self.mix = ClassMix(task.classes, len(layers)) if task.classes > 1 else None
         self._reset_weights()
 
     @property
@@ -152,29 +154,46 @@ class MabnPlus(Method):
         self, images: Tensor, domain: Tensor, counts: Tensor, shares: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The outputs, and each domain's table. A layer sees images that those before it have corrected."""
-        norms = self.norms
-        blended, learning = {}, torch.is_grad_enabled()
-        effects = None if self.mix is None or shares is None else norms.split(self.mix.effect(shares))
+        norms, seen, distances = self.norms, {}, {}
+        stored, ceiling = norms.stored(), self._ceiling()
+        lead = 2 * (counts.log()[:, None, None] - self.threshold[:, :, 0].T)  # [D, 2, layers]
+        widths = [norm.width for norm in norms]
+        stored_of, ceiling_of = stored.split(widths, -1), ceiling.split(widths, -1)
+        corrections = None
+        if self.mix is not None and shares is not None:
+            corrections = [each.split(widths, -1) for each in self.mix.correction(shares)]
 
         def blend(i: int, x: Tensor) -> Columns:
             layer = norms[i].module
-            stored = torch.stack([layer.running_mean, layer.running_var])
-            mean, var = domain_statistics(x, domain, len(counts))
-            if effects:
-                mean, var = mean - effects[i][0], var / effects[i][1]
-            seen = torch.stack([mean, var], dim=1)
-            evidence = (counts * _distance(seen, stored, layer.eps)).log()[:, None, None]
-            # Only this blend is differentiated, so the support pass keeps no activations.
-            with torch.set_grad_enabled(learning):
-                trust = (2 * (evidence - self.threshold[i])).sigmoid()
-                weights = (self.strength[i] + self.channel_strength[i]).sigmoid() * trust
-                blended[i] = stored.lerp(seen, weights).unbind(1)
-            mean, var = (values.detach() for values in blended[i])
+            seen[i] = torch.stack(domain_statistics(x, domain, len(counts)), dim=1)
+            if corrections:
+                seen[i] = corrections[0][i].addcmul(corrections[1][i], seen[i])
+            distances[i] = statistics_distance(seen[i].unbind(1), stored_of[i].unbind(), layer.eps)
+            weights = _weights(ceiling_of[i], lead[:, :, i, None], distances[i][:, None, None])
+            mean, var = stored_of[i].lerp(seen[i], weights).unbind(1)
             return Columns(layer.weight, layer.bias, domain, (mean, var))
 
         with torch.no_grad(), norms.lend(blend):
             outputs = self.network(images)
-        return outputs, fold(norms, norms.table(), joined(blended))
+
+        # The same blend again, for all layers at once. Only this one is differentiated, so the support pass
+        # keeps no activations, and the backward pass has a few operators in all, not a dozen a layer.
+        layers = range(len(norms))
+        distance = torch.stack([distances[i] for i in layers], dim=-1)[:, None]
+        weights = _weights(ceiling, self._by_channel(lead), self._by_channel(distance))
+        blended = stored.lerp(torch.cat([seen[i] for i in layers], dim=-1), weights)
+        return outputs, fold(norms, norms.table(), blended)
+
+    def _ceiling(self) -> Tensor:
+        """[2, channels]: the weights that endless evidence would give."""
+        # By way of a flat tensor, so that the gradients are dense, and one launch can accumulate them all.
+        flat = torch.cat([each.flatten() for each in self.channel_strength])
+        rows = flat.split([each.shape[1] for each in self.channel_strength for _ in range(2)])
+        own = joined(list(zip(rows[::2], rows[1::2], strict=True)))
+        return (self._by_channel(self.strength[:, :, 0].T) + own).sigmoid()
+
+    def _by_channel(self, by_layer: Tensor) -> Tensor:
+        return by_layer.index_select(-1, self.layer_of_channel)
 
     def joint_updates(self) -> list[Objective]:
         return [self.joint_update(self.joint_loss, self.network.parameters())]
@@ -184,8 +203,6 @@ class MabnPlus(Method):
         return [self.meta_update(self.meta_loss, learned, self.options.blend_lr)]
 
 
-def _distance(seen: Tensor, stored: Tensor, eps: float) -> Tensor:
-    """[D], from statistics [D, 2, C] and [2, C]. A channel counts at most 1, so dead ones can't rule."""
-    (mean, var), (stored_mean, stored_var) = seen.unbind(1), stored
-    gap = (mean - stored_mean).square() + (var.sqrt() - stored_var.sqrt()).square()
-    return (gap / (gap + stored_var + eps)).mean(1)
+def _weights(ceiling: Tensor, lead: Tensor, distance: Tensor) -> Tensor:
+    """w, in logarithms so that nothing overflows: `lead` is 2 * (log(n) - threshold)."""
+    return ceiling * lead.add(distance.log(), alpha=2).sigmoid()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mabn_fast.models.auxiliary import Auxiliary, Views
+from mabn_fast.models.auxiliary import Auxiliary, SomeViews, Views
 
 
 class Byol(Auxiliary):
@@ -25,15 +25,27 @@ class Byol(Auxiliary):
         return self.head.get_submodule("0")
 
     def forward(self, backbone: nn.Module, batch: Views) -> tuple[Tensor, Tensor]:
-        views = torch.cat([batch.augmented(), batch.distorted()])  # the mild view also serves the main task
+        views = _both_views(batch)
         features = backbone(views)
         projections = self.projector(features)
-        with torch.no_grad():
-            targets = projections.detach() if self.own_target and not self.training else self.target(views)
+        if self.own_target and not self.training:
+            targets = projections.detach()
+        elif (kept := batch.kept("targets")) is not None:
+            targets = torch.cat(kept.unbind(1))
+        else:
+            with torch.no_grad():
+                targets = self.target(views)
         predictions = self.head.get_submodule("1")(projections)
         count = len(views) // 2
         distances = 2 - 2 * F.cosine_similarity(predictions, targets.roll(count, 0))
-        return features[:count], distances[:count] + distances[count:]
+        return features[:count], distances.view(2, count).sum(0)
+
+    @torch.no_grad()
+    def prepared(self, batch: SomeViews) -> SomeViews:
+        batch = batch.keeping(augmented=batch.augmented(), distorted=batch.distorted())
+        if self.own_target:
+            return batch
+        return batch.keeping(targets=self.target(_both_views(batch)).unflatten(0, (2, -1)).transpose(0, 1))
 
     @torch.no_grad()
     def follow(self, backbone: nn.Module) -> None:
@@ -42,6 +54,10 @@ class Byol(Auxiliary):
 
     def catch_up(self, backbone: nn.Module) -> None:
         self.target.load_state_dict(nn.Sequential(backbone, self.projector).state_dict())
+
+
+def _both_views(batch: Views) -> Tensor:
+    return torch.cat([batch.augmented(), batch.distorted()])  # the mild view also serves the main task
 
 
 def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:

@@ -104,6 +104,16 @@ def test_splitting_first_gives_the_same_images(form):
     assert batch.split(2)[1].group.tolist() == [0, 0, 0, 1, 1, 1]
 
 
+def test_kept_views_follow_their_images_into_parts_and_stay_channels_last():
+    batch = batch_of(IMAGES)
+    keeping = batch.keeping(augmented=batch.plain(), distorted=-batch.plain(), number=torch.arange(10))
+    for part, plain in zip(keeping.split(2), batch.split(2), strict=True):
+        assert torch.equal(part.augmented(), plain.plain()) and torch.equal(part.distorted(), -plain.plain())
+        assert part.augmented().is_contiguous(memory_format=torch.channels_last)
+    assert keeping.split(2)[1].kept("number").tolist() == [2, 3, 4, 7, 8, 9]
+    assert batch.kept("number") is None
+
+
 def test_a_style_is_shared_by_a_group_and_differs_between_groups():
     styled = batch_of(IMAGES[:1, :1].expand_as(IMAGES)).restyled().plain().unflatten(0, (2, 5))
     assert_close(styled, styled[:, :1].expand_as(styled))

@@ -43,6 +43,12 @@ class Given:
     def uniform(self, count):
         return self._flat("uniform")[:, :count]
 
+    def keeping(self, **rows):
+        return Given(self.tensors | {name: t.unflatten(0, (self.groups, -1)) for name, t in rows.items()})
+
+    def kept(self, name):
+        return self._flat(name) if name in self.tensors else None
+
     def split(self, count):
         return self._part(slice(None), slice(count)), self._part(slice(None), slice(count, None))
 

@@ -194,5 +194,5 @@ def test_a_class_that_the_sources_never_showed_has_no_effect():
     method = method_for(stock_model())
     images = torch.randn(1, 6, 3, 8, 8, dtype=torch.float64)
     method.start_meta_stage(iter([Episodes(images, torch.zeros(1, 6, dtype=torch.int64))]))
-    offset, factor = method.mix.effect(torch.tensor([[0.0, 0, 1]]).double()).unbind(1)
+    offset, factor = method.mix.correction(torch.tensor([[0.0, 0, 1]]).double())
     assert_close((offset, factor), (torch.zeros_like(offset), torch.ones_like(factor)))
