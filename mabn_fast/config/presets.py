@@ -50,7 +50,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "office-home": _INVARNORM | {"joint_steps": 6000},
     "vlcs": _INVARNORM | {"val_fraction": 0.3},
 }
-_FOR_ONE_METHOD = {("iwildcam", "coral"): {"penalty": 10.0}, ("domainnet", "coral"): {"penalty": 1.0}}
+_FOR_ONE_METHOD: dict[tuple[str, str], dict[str, Any]] = {
+    ("iwildcam", "coral"): {"penalty": 10.0},
+    ("domainnet", "coral"): {"penalty": 1.0},
+    # Four domains in one pass would take over 60 GiB.
+    ("iwildcam", "mabn"): {"micro_batch": 2},
+    ("fmow", "mabn"): {"micro_batch": 2},
+}
 
 
 def preset(dataset: str | None, has_data: bool, method: str | None) -> dict[str, Any]:
@@ -58,4 +64,4 @@ def preset(dataset: str | None, has_data: bool, method: str | None) -> dict[str,
         return {} if has_data else DEMO
     if dataset not in PRESETS:
         raise UserError(f"Unknown dataset '{dataset}'. Choose from {', '.join(PRESETS)}.")
-    return PRESETS[dataset] | _FOR_ONE_METHOD.get((dataset, method or ""), {})
+    return PRESETS[dataset] | _FOR_ONE_METHOD.get((dataset, method or PRESETS[dataset]["method"]), {})

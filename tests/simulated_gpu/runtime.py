@@ -10,15 +10,17 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from mabn_fast.engine import graphs
+from mabn_fast.functional import arguments
 from mabn_fast.kernels import selection
 from mabn_fast.kernels.compiled import Compiled
-from simulated_gpu.device import Device
+from simulated_gpu.device import Device, OnCard
 
 _numbers, _pools = itertools.count(), weakref.WeakValueDictionary()
 
@@ -33,6 +35,7 @@ def simulated_gpu(gib=math.inf, values=True, capability=(9, 0)):
         **dict.fromkeys(["is_available", "is_bf16_supported"], True),
         **{"device_count": 1, "current_device": 0, "device": nullcontext(), "current_stream": Stream()},
         **{"get_device_name": "a simulated GPU", "get_device_capability": capability},
+        "get_device_properties": SimpleNamespace(total_memory=gpu.memory.capacity),
     }
     functions = {name: partial(lambda value, *_, **__: value, value) for name, value in constants.items()}
     functions |= {"Stream": Stream, "stream": partial(_on_stream, gpu), "empty_cache": gpu.memory.empty_cache}
@@ -40,6 +43,7 @@ def simulated_gpu(gib=math.inf, values=True, capability=(9, 0)):
     with (
         mock.patch.multiple(torch.cuda, **functions),
         mock.patch.dict(selection.BACKENDS, cuda=(("cuda",), lambda: backend)),
+        mock.patch.object(arguments, "PLAIN_TYPES", arguments.PLAIN_TYPES | {OnCard}),
         mock.patch.object(graphs, "WARM_UP_RUNS", 1),  # nothing is compiled or searched for here
         torch.autograd.set_multithreading_enabled(False),
         gpu,
