@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any, ClassVar, Literal, get_type_hints
 
 import torch
@@ -80,6 +81,7 @@ class Method(nn.Module):
         self.add_up: Callable[[Tensor], None] = _alone  # sums in place over a job's processes
 
     @classmethod
+    @cache
     def option_type(cls) -> type[Options]:
         declared = next(kind for kind in cls.__mro__ if "options" in vars(kind).get("__annotations__", {}))
         return SharedOptions if declared is Method else get_type_hints(declared)["options"]

@@ -60,22 +60,17 @@ def _given(argv: list[str]) -> Values:
 def _grouped_flags() -> Any:
     """A dataclass for tyro, with a group of flags for each set of methods that shares them."""
     groups: dict[str, dict[str, Any]] = {}
-    kinds: list[Any] = [*GROUPS, *(method.option_type() for method in METHODS.values())]
+    kinds: list[Any] = [*GROUPS, *dict.fromkeys(method.option_type() for method in METHODS.values())]
     for kind in kinds:
         types = get_type_hints(kind)
         for each in fields(kind):
             owners = methods_with(each.name)
-            title = (
-                kind.__name__.lower()
-                if not owners
-                else "every method's"
-                if len(owners) == len(METHODS)
-                else ", ".join(owners)
-            )
+            title = "every method's" if len(owners) == len(METHODS) else ", ".join(owners)
             if text := each.metadata["about"].help:
                 text += f" One of {', '.join(METHODS)}." if each.name == "method" else ""
                 flag_type = _annotated(types[each.name], help=text)
-                groups.setdefault(title, {})[each.name] = each.name, flag_type, field(default=each.default)
+                group = groups.setdefault(title or kind.__name__.lower(), {})
+                group[each.name] = each.name, flag_type, field(default=each.default)
     titled = [
         _annotated(make_dataclass("Flags", own.values(), namespace={"__doc__": " "}), name=title)
         for title, own in groups.items()

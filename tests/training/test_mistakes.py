@@ -39,6 +39,13 @@ def refused(images, refusal, tmp_path, monkeypatch):
         ("--support 0", "--support must be above 0"),
         ("--batch-size 1", "at least 2"),
         ("--seed -1", "--seed"),
+        *((f"{flag} {10**9}", flag) for flag in ("--support", "--query", "--meta-batch", "--batch-size")),
+        (f"--image-size {10**9}", "--image-size"),
+        (f"--workers {10**9}", "--workers"),
+        (f"--method mabn --head-hidden {10**12}", "--head-hidden"),
+        (f"--method mabn --head-output {2**62}", "--head-output"),
+        ("--joint-lr nan", "--joint-lr"),
+        ("--joint-steps 0", "needs --weights"),
         ("--splits tset", "--splits takes"),
         ("--device tpu", "tpu"),
         ("--config nowhere.toml", "nowhere.toml"),
@@ -56,6 +63,10 @@ def refused(images, refusal, tmp_path, monkeypatch):
 )
 def test_a_wrong_flag(refused, flags, cause):
     assert cause in refused(flags)
+
+
+def test_a_name_that_is_too_long(refused, tmp_path):
+    assert "--out is too long" in refused(out=tmp_path / ("n" * 300))
 
 
 def test_an_unreadable_image(refused, images, tmp_path):
