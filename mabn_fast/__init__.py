@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import os
+from typing import TYPE_CHECKING, Any
 
 from mabn_fast import functional, nn
 from mabn_fast.nn.affine import affine_call, affine_table
@@ -10,15 +11,33 @@ from mabn_fast.nn.conversion import convert, revert
 from mabn_fast.nn.explanation import explain
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from mabn_fast.deploy.adapter import Adapter
 
-__all__ = ["affine_call", "affine_table", "convert", "explain", "functional", "load", "nn", "revert"]
+__all__ = [
+    "Adapter",
+    "affine_call",
+    "affine_table",
+    "convert",
+    "explain",
+    "functional",
+    "load",
+    "nn",
+    "revert",
+]
+
+IMPORTING_PROCESS = os.getpid()  # any other that sees this value is a fork
 
 
-def load(run: str | Path, device: str = "auto") -> Adapter:
-    """The model of a finished run, ready to adapt to a site and to predict."""
-    from mabn_fast.deploy.adapter import Adapter  # imports torchvision, which the layers don't need
+def load(run: str | os.PathLike[str], device: str = "auto") -> Adapter:
+    """The adapter of a finished run, or of a timm or transformers model, by its hub id or folder."""
+    from mabn_fast.deploy import loading  # imports torchvision, which the layers don't need
 
-    return Adapter(run, device)
+    return loading.load(run, device)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Adapter":
+        raise AttributeError(f"module 'mabn_fast' has no attribute {name!r}")
+    from mabn_fast.deploy.adapter import Adapter  # imports libraries for files, which the layers don't need
+
+    return Adapter

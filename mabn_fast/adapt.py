@@ -1,39 +1,52 @@
-"""Adapt a trained model to one site, from a few of its unlabeled images."""
+"""Adapt a model to one site, from a few of its unlabeled images."""
 
 import sys
-import warnings
 
 import tyro
 
 from mabn_fast.command import exit_status
 from mabn_fast.data.dataset import counted
-from mabn_fast.deploy.adapter import Adapter, model_file
 from mabn_fast.deploy.destination import check_destination
 from mabn_fast.deploy.inputs import list_files
+from mabn_fast.deploy.loading import load
+from mabn_fast.deploy.predictions import adapt_to_files
+from mabn_fast.engine.precision import arithmetic
+from mabn_fast.errors import UserError
 
 
+@arithmetic("fp32")
 def _adapt(
-    run: str, images: list[str], /, out: str, support: int | None = None, device: str = "auto"
+    model: str,
+    images: list[str],
+    /,
+    out: str,
+    support: int | None = None,
+    method: str | None = None,
+    device: str = "auto",
 ) -> None:
-    """Adapt a trained model to one site, from a few of its unlabeled images.
+    """Adapt a model to one site, from a few of its unlabeled images.
 
     Args:
-        run: The folder that train wrote.
-        images: Folders, image files, or .txt files with one path a line.
+        model: The folder that train wrote, or a timm or transformers model's hub id or folder.
+        images: Folders, image files, manifests, or .txt files with one path a line.
         out: The site file to write, such as site.safetensors.
-        support: The most images to draw. Default: the run's own --support.
+        support: The most images to draw. Default: a run's own --support, or 128.
+        method: adabn, tent or a run's own. It is applied whatever the advice.
         device: auto, cpu, cuda or cuda:N.
     """
-    adapter = Adapter(run, device)
-    files = [name for given in images for name in list_files(given, adapter.preprocessing)]
-    check_destination(out, [model_file(run), *images, *files])
-    with warnings.catch_warnings(record=True) as cautions:
-        warnings.simplefilter("always", UserWarning)
-        site = adapter.adapt(files, support)
-    for caution in cautions:
-        print(f"warning: {caution.message}", file=sys.stderr)
+    adapter = load(model, device)
+    files = [name for given in images for name in list_files(given, adapter.served.reader)]
+    check_destination(out, [*adapter.served.files, *images, *files])
+    site = adapt_to_files(adapter, files, support, method)
+    if site is None:
+        raise UserError("There are no readable images to adapt to.")
     site.save(out)
-    print(f"Adapted to {site.support} of {counted(len(files), 'image')}. Wrote {out}", file=sys.stderr)
+    label, effect = (
+        "warning: " * (site.advice == "unusable"),
+        " The model stays as it was." * (not site.applies),
+    )
+    print(f"{label}Advice: {site.advice}. {site.reason}{effect}", file=sys.stderr)
+    print(f"Saw {site.support} of {counted(len(files), 'image')}. Wrote {out}", file=sys.stderr)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 from collections.abc import Callable
 
 from mabn_fast.engine import Interrupted
@@ -11,7 +12,9 @@ from mabn_fast.errors import UserError
 def exit_status(work: Callable[[], int | None]) -> int:
     """Run a command. A user's mistake gives its message and status 2, with no traceback."""
     try:
-        return work() or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)  # type: ignore[assignment]
+            return work() or 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -1,5 +1,16 @@
 """The one error that commands report without a traceback."""
 
+from importlib import import_module
+from typing import Any
+
 
 class UserError(ValueError):
     """A mistake in the user's input. The message names the cause."""
+
+
+def imported(module: str, user: str, packages: str = "") -> Any:
+    """A library that only some users need."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(f"{user} needs {error.name}: pip install {packages or module}") from None

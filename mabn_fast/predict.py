@@ -1,35 +1,72 @@
 """Predict any number of images, into a CSV file."""
 
 import sys
+from collections.abc import Iterable
+from functools import partial
 
 import tyro
+from rich.console import Console
+from rich.progress import Progress
 
 from mabn_fast.command import exit_status
 from mabn_fast.data.dataset import counted
-from mabn_fast.deploy.adapter import Adapter, model_file
+from mabn_fast.deploy import predictions
 from mabn_fast.deploy.destination import check_destination
-from mabn_fast.deploy.inputs import list_files
-from mabn_fast.deploy.predictions import write_predictions
+from mabn_fast.deploy.inputs import list_files, list_sites
+from mabn_fast.deploy.loading import load
+from mabn_fast.deploy.pretrained import Pretrained
 from mabn_fast.engine.allocator import reuse_freed_memory
+from mabn_fast.engine.precision import arithmetic
 from mabn_fast.errors import UserError
 
 
-def _predict(run: str, images: list[str], /, out: str, site: str | None = None, device: str = "auto") -> int:
+@arithmetic("fp32")
+def _predict(
+    model: str,
+    images: list[str],
+    /,
+    out: str,
+    site: str | None = None,
+    each_site: bool = False,
+    support: int | None = None,
+    method: str | None = None,
+    device: str = "auto",
+) -> int:
     """Predict any number of images, into a CSV file. Exits with status 1 if some were unreadable.
 
     Args:
-        run: The folder that train wrote.
-        images: Folders, image files, or .txt files with one path a line.
+        model: The folder that train wrote, or a timm or transformers classifier's hub id or folder.
+        images: Folders, image files, manifests, or .txt files with one path a line.
         out: The file to write, with the columns path,prediction,confidence.
-        site: A file that adapt wrote. Without it, the model is unadapted.
+        site: A file that adapt wrote. Without it or --each-site, the model is unadapted.
+        each_site: Adapt each subfolder, or domain of a manifest, to itself. Adds the columns site,advice.
+        support: With --each-site, the most images to adapt to. Default: a run's own --support, or 128.
+        method: With --each-site, adabn, tent or a run's own. It is applied whatever the advice.
         device: auto, cpu, cuda or cuda:N.
     """
     if not images:
-        raise UserError("Name the images to predict, after the run.")
-    adapter = Adapter(run, device)
-    files = [name for given in images for name in list_files(given, adapter.preprocessing)]
-    path = check_destination(out, [model_file(run), site, *images, *files])
-    rows = write_predictions(adapter, files, None if site is None else adapter.load_site(site), path)
+        raise UserError("Name the images to predict, after the model.")
+    if each_site and site is not None:
+        raise UserError("Give --site or --each-site, not both.")
+    if not each_site and (support, method) != (None, None):
+        raise UserError("--support and --method say how --each-site adapts. Add it, or leave them out.")
+    adapter = load(model, device)
+    served = adapter.served
+    if isinstance(served, Pretrained) and not served.classes:
+        raise UserError(f"{model} is not a classifier. In Python, adapter.outputs() gives what it returns.")
+
+    groups: Iterable[predictions.Group]
+    if each_site:
+        sites = [item for given in images for item in list_sites(given, served.reader).items()]
+        files = [name for _, names in sites for name in names]
+        groups = predictions.each_site(adapter, sites, support, method)
+    else:
+        files = [name for given in images for name in list_files(given, served.reader)]
+        groups = [predictions.Group(files, None if site is None else adapter.load_site(site))]
+    path = check_destination(out, [*served.files, site, *images, *files])
+    with Progress(console=Console(stderr=True)) as progress:
+        advance = partial(progress.advance, progress.add_task("Predicting", total=len(files)))
+        rows = predictions.write_predictions(adapter, groups, path, ("site", "advice") * each_site, advance)
     print(f"Predicted {rows:,} of {counted(len(files), 'image')}. Wrote {out}", file=sys.stderr)
     return int(rows < len(files))
 

@@ -54,7 +54,11 @@ class Source:
 @dataclass(frozen=True, kw_only=True)
 class Training:
     method: str = option("mabn-plus", "mabn-plus is ours, and mabn the paper's.", "origin")
-    backbone: str = option("resnet18", "A torchvision classifier's name, or small.", "joint")
+    backbone: str = option(
+        "resnet18",
+        "small, or a torchvision or timm classifier. timm/resnet18.a1_in1k also brings its weights.",
+        "joint",
+    )
     weights: str = option(
         "none",
         "none, a file, torchvision weights such as DEFAULT, or a hub id such as timm/resnet18.a1_in1k.",
@@ -225,6 +229,8 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
         asked.get("backbone") == "small" and base.get("backbone") != "small"
     ):  # a preset's weights can't fit it
         base = base | {"weights": "none"}
+    if "." in asked.get("backbone", "") and not stored:  # timm's name for a model with its weights
+        base = base | {"weights": f"timm/{asked['backbone'].removeprefix('timm/')}"}
     values = base | asked
     if (method := values.setdefault("method", Training.method)) not in METHODS:
         near = get_close_matches(method.lower(), METHODS, 1) or METHODS

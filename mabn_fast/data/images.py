@@ -1,5 +1,6 @@
 """Finding and decoding image files."""
 
+import io
 import os
 from collections.abc import Iterator
 
@@ -12,6 +13,8 @@ from mabn_fast.errors import UserError
 
 MAX_PIXELS = 80_000_000
 
+Picture = str | os.PathLike[str] | bytes | Image.Image  # a file, its content, or an open image
+
 # Raster formats only: Pillow hands some others, such as EPS, to external programs.
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "AVIF")
 # HEIC can't be decoded. It is listed so that a phone's photos get an error and aren't passed over.
@@ -22,14 +25,21 @@ _SUFFIXES = (
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
-def read_image(source: str | os.PathLike[str] | Image.Image, size: int) -> Tensor:
+def read_image(source: Picture, size: int) -> Tensor:
     """The whole image, upright, in RGB and resized to a square: uint8 [3, size, size]."""
+    image = open_image(source).resize((size, size), Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.asarray(image).transpose(2, 0, 1).copy())
+
+
+def open_image(source: Picture, keep_grey: bool = False) -> Image.Image:
+    """Decoded, upright and in RGB."""
     try:
         if isinstance(source, Image.Image):
-            return _pixels(source, size)
+            return _decoded(source, keep_grey)
         Image.init()
-        with Image.open(source, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
-            return _pixels(image, size)
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        with Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+            return _decoded(image, keep_grey)
     except UnidentifiedImageError:
         cause = f"it is damaged, or not one of {', '.join(_FORMATS)}"
     except Image.DecompressionBombError:
@@ -38,15 +48,15 @@ def read_image(source: str | os.PathLike[str] | Image.Image, size: int) -> Tenso
         raise
     except Exception as error:  # on a damaged file, Pillow's decoders raise errors of almost any type
         cause = getattr(error, "strerror", None) or str(error)
-    name = getattr(source, "filename", "in memory") if isinstance(source, Image.Image) else source
+    name = source if isinstance(source, str | os.PathLike) else getattr(source, "filename", "") or "in memory"
     raise UserError(f"Can't read the image {name}: {cause}")
 
 
-def _pixels(image: Image.Image, size: int) -> Tensor:
+def _decoded(image: Image.Image, keep_grey: bool) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:  # known from the header, before any decoding
         raise ValueError(f"{image.width} x {image.height} is past the limit of {MAX_PIXELS:,} pixels")
-    image = _to_rgb(ImageOps.exif_transpose(image)).resize((size, size), Image.Resampling.BILINEAR)
-    return torch.from_numpy(np.asarray(image).transpose(2, 0, 1).copy())
+    colour = _to_rgb(ImageOps.exif_transpose(image))
+    return colour.convert("L") if keep_grey and Image.getmodebase(image.mode) == "L" else colour
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import unicodedata
+from collections import defaultdict
 from pathlib import Path
 
 from mabn_fast.data.dataset import some
@@ -15,7 +16,9 @@ MAX_ROWS = 5_000_000
 MAX_CELLS = 100_000_000
 MAX_BYTES = 1_000_000_000
 
-_REQUIRED = ("path", "label", "domain")
+# Our columns as text, and each entry's row number as a spreadsheet shows it.
+_Table = tuple[dict[str, list[str]], list[int]]
+
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20  # rows: room for a title above the header
 _SPLIT_NAMES = {
@@ -26,13 +29,7 @@ _SPLIT_NAMES = {
 
 
 def list_manifest(manifest: Path) -> Listing:
-    try:
-        columns, rows = _read_columns(manifest)
-    except UnicodeDecodeError:
-        raise UserError(f"{manifest} is not UTF-8 text. Save the manifest as 'CSV UTF-8'") from None
-    except OSError as error:
-        raise UserError(f"Can't read {manifest}: {error.strerror}") from None
-
+    columns, rows = _read(manifest, ("path", "label", "domain"), "split")
     listing = Listing(
         source=manifest,
         root=manifest.parent,
@@ -48,6 +45,24 @@ def list_manifest(manifest: Path) -> Listing:
     return listing
 
 
+def files_by_domain(manifest: Path, needs_domains: bool) -> dict[str, list[str]]:
+    """A manifest's files, which need no labels. Without `needs_domains`, they are one domain."""
+    columns, rows = _read(manifest, ("path", "domain") if needs_domains else ("path",))
+    domains, files = columns.get("domain", [""] * len(rows)), defaultdict(list)
+    for domain, name in zip(domains, _locate(columns["path"], rows, manifest), strict=True):
+        files[clean_name(domain)].append(os.path.join(os.path.dirname(manifest), name))
+    return files
+
+
+def _read(manifest: Path, required: tuple[str, ...], *optional: str) -> _Table:
+    try:
+        return _read_columns(manifest, required, optional)
+    except UnicodeDecodeError:
+        raise UserError(f"{manifest} is not UTF-8 text. Save the manifest as 'CSV UTF-8'") from None
+    except OSError as error:
+        raise UserError(f"Can't read {manifest}: {error.strerror}") from None
+
+
 def _check_limits(manifest: Path, columns: int) -> None:
     if manifest.stat().st_size > MAX_BYTES:
         raise UserError(f"{manifest} is past the limit of {MAX_BYTES:,} bytes for a manifest")
@@ -61,7 +76,7 @@ def _check_limits(manifest: Path, columns: int) -> None:
                 raise UserError(f"{manifest} is past the limit of {MAX_CELLS:,} cells; drop unused columns")
 
 
-def _find_header(manifest: Path) -> tuple[int, str, list[str]]:
+def _find_header(manifest: Path, required: tuple[str, ...]) -> tuple[int, str, list[str]]:
     """The number of lines above the header, its separator, and its names in lower case."""
     with manifest.open(encoding="utf-8-sig") as file:
         lines = [file.readline(1 << 16) for _ in range(_HEADER_WITHIN)]
@@ -69,23 +84,22 @@ def _find_header(manifest: Path) -> tuple[int, str, list[str]]:
     for (above, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
         names = [cell.strip().lower() for cell in cells]
-        if set(_REQUIRED) <= set(names):
+        if set(required) <= set(names):
             return above, separator, names
-        closest = max(closest, names, key=lambda names: len(set(_REQUIRED) & set(names)))
+        closest = max(closest, names, key=lambda names: len(set(required) & set(names)))
     if not closest:
-        raise UserError(f"{manifest} has no header row. Expected the columns path,label,domain[,split]")
-    missing = [name for name in _REQUIRED if name not in closest]
+        raise UserError(f"{manifest} has no header row. Expected the columns {','.join(required)}")
+    missing = [name for name in required if name not in closest]
     raise UserError(f"{manifest} has no {' or '.join(missing)} column; its header has {some(closest, 10)}")
 
 
-def _read_columns(manifest: Path) -> tuple[dict[str, list[str]], list[int]]:
-    """Our columns as text, and each entry's row number as a spreadsheet shows it."""
-    above, separator, names = _find_header(manifest)
+def _read_columns(manifest: Path, required: tuple[str, ...], optional: tuple[str, ...]) -> _Table:
+    above, separator, names = _find_header(manifest, required)
     _check_limits(manifest, len(names))
 
     import pandas as pd  # slow to import, and only manifests need it
 
-    ours = [name for name in names if name in (*_REQUIRED, "split")]
+    ours = [name for name in names if name in required + optional]
     if twice := [name for name in ours if ours.count(name) > 1]:
         raise UserError(f"{manifest} has two columns named {twice[0]}")
     try:

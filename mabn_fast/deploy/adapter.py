@@ -1,143 +1,231 @@
-"""A trained model in use: adapting it to a site, and predicting."""
+"""A model in use: adapting it to a site, and predicting."""
 
-import threading
+import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice, repeat
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mabn_fast.data import Batch, normalise, unlabeled
-from mabn_fast.deploy.inputs import Images, Source, list_sources, read_pixels
-from mabn_fast.deploy.site import Site, model_hash
-from mabn_fast.engine.world import choose_device
+import mabn_fast
+from mabn_fast.adaptation.logits import logits_of
+from mabn_fast.deploy.inputs import draw, each_image
+from mabn_fast.deploy.outputs import joined, tensors_in
+from mabn_fast.deploy.readers import Preprocess
+from mabn_fast.deploy.served import Served, Tensors, copied
+from mabn_fast.deploy.site import Site
 from mabn_fast.errors import UserError
-from mabn_fast.nn.affine import affine_call, affine_table
-from mabn_fast.runs.folder import RunFolder
-from mabn_fast.runs.model import load_model
 
 Sites = Site | Sequence[Site | None] | None
 
 
 class Adapter:
-    """What `mabn_fast.load` returns. It never changes its model, and threads may share it.
+    """Adapts any model to a site, from unlabeled images. It works on a copy of the model, in eval mode.
 
-    `images` is a folder, an image's path, a .txt list of paths, a PIL image, a tensor [N, C, H, W] of
-    uint8 or of floats from 0 to 1, or a list of these. `site` is one site, or a list with one site or None
-    for each image.
+    `preprocess` turns a PIL image into a tensor, so that files work too, and `classes` names the outputs.
+    `images` are paths, bytes, PIL images, arrays or tensors: one, or a list, a dataset or a loader of them.
+    `site` is one site, or a list with one site or None for each image. Threads may share an adapter.
     """
 
-    def __init__(self, run: str | Path, device: str = "auto") -> None:
-        self._device, self._file = choose_device(str(device)), model_file(run)
-        with torch.inference_mode(False):  # a caller's would forbid the gradients of an inner step
-            method, blueprint = load_model(self._file)
-            self._method, self._settings = method.to(self._device), blueprint.settings
-        self._hash = model_hash(self._file)
-        self._lock = threading.Lock()
-        self.classes = blueprint.classes  # in the order of the probabilities; none for regression
-        self.preprocessing = blueprint.preprocessing
-        self.batch_size = blueprint.settings.options.batch_size  # the most images in one pass
-
-    def adapt(self, images: Images, support: int | None = None) -> Site:
-        """Adapt to one site's unlabeled images, or to `support` of them, drawn by the run's seed."""
-        settings = self._settings
-        if self._method.adapts_on is None:
+    def __init__(
+        self, model: nn.Module, preprocess: Preprocess | None = None, classes: Iterable[str] | None = None
+    ) -> None:
+        if not isinstance(model, nn.Module):
             raise UserError(
-                f"This model was trained with --method {settings.training.method}, which makes no sites."
+                f"Adapter takes a torch.nn.Module, not a {type(model).__name__}. "
+                "For a run or a hub id, use mabn_fast.load."
             )
-        support = settings.options.support if support is None else support
-        if support < 1:
-            raise UserError(f"The support must be at least 1 image, but is {support}.")
-        sources = list_sources(images, self.preprocessing)
-        if not sources:
-            raise UserError("There are no images to adapt to.")
-        if len(sources) > support:  # at random, as a folder's first images tend to be alike
-            drawn = np.random.default_rng(settings.training.seed).choice(len(sources), support, replace=False)
-            sources = [sources[index] for index in sorted(drawn)]
+        if preprocess is not None and not callable(preprocess):
+            raise UserError(
+                f"preprocess must be a function of a PIL image, not a {type(preprocess).__name__}."
+            )
+        if classes is not None and (
+            isinstance(classes, str | dict | set) or not isinstance(classes, Iterable)
+        ):
+            raise UserError("classes must be a list of names, in the order of the model's outputs.")
+        with own_modes():
+            self._serve(
+                Served(_own_copy(model), preprocess, [] if classes is None else [*classes], "the model")
+            )
 
-        with torch.inference_mode(False):
-            batch = Batch(unlabeled(self._pixels(sources)[None], settings.training.seed), self.preprocessing)
-            with self._model_to_itself():
-                stacked, caution = self._method.adapt(batch), self._method.caution(batch)
-        if caution:
-            warnings.warn(caution, stacklevel=2)
-        return Site({name: values[0].cpu() for name, values in stacked.items()}, self._hash, len(sources))
+    @classmethod
+    def serving(cls, served: Served) -> Self:
+        adapter = cls.__new__(cls)
+        adapter._serve(served)
+        return adapter
+
+    def _serve(self, served: Served) -> None:
+        self.served, self.batch_size = served, served.batch_size
+        self.classes = served.classes  # in the order of the probabilities
+
+    @property
+    def batch_size(self) -> int:
+        """The most images in one pass."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, value: int) -> None:
+        self._batch_size = check_count("batch_size", value)
+
+    def adapt(self, images: Any, support: int | None = None, method: str | None = None) -> Site:
+        """Adapt to one site's unlabeled images, or to `support` of them, drawn at random.
+
+        Unless the site's advice is "use", it leaves the model as it was. A `method` that you name, "adabn"
+        or "tent", is applied whatever the advice.
+        """
+        served = self.served
+        support = served.support if support is None else check_count("The support", support)
+        with own_modes():
+            site = self.adapt_to(
+                map(served.reader, draw(each_image(images, served.reader), support, served.seed)), method
+            )
+        if site.advice == "unusable":
+            warnings.warn(site.reason, stacklevel=2)
+        return site
+
+    def adapt_to(self, images: Iterator[Tensor], method: str | None) -> Site:
+        """To all of these, which the reader has read."""
+        if not (first := list(islice(images, 1))):
+            raise UserError("There are no images to adapt to.")
+        support = 0
+
+        def counted() -> Iterator[Tensor]:
+            nonlocal support
+            for image in chain(first, images):
+                support += 1
+                yield image
+
+        with self.served.borrowed() as model:
+            tensors, advice, reason = self.served.adapt(model, counted(), self.batch_size, method)
+        self._require(all(t.isfinite().all() for t in tensors.values()), "Adapting {} gave")
+        tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+        return Site(tensors, self.served.identity, support, advice, reason, method)
 
     def load_site(self, path: str | Path) -> Site:
-        return Site.load(path, self._file, self._hash)
+        site = Site.load(path)
+        if site.model != self.served.identity:
+            raise UserError(
+                f"{path} was adapted from another model than {self.served.name}. Adapt this one anew."
+            )
+        return site
 
-    def predict(self, images: Images, site: Sites = None) -> list[str] | list[float]:
-        """Each image's class name or, for regression, its value."""
-        outputs = self._outputs(images, site)
-        if not self.classes:
-            return outputs[:, 0].tolist()
-        return [self.classes[index] for index in outputs.argmax(1).tolist()]
+    def outputs(self, images: Any, site: Sites = None) -> Any:
+        """Whatever the model returns, for all the images: logits, masks, boxes, embeddings."""
+        with own_modes():
+            results = list(self._each_batch(images, site))
+        if not results:
+            raise UserError("There are no images.")
+        return joined([outputs for outputs, _ in results], [count for _, count in results])
 
-    def probabilities(self, images: Images, site: Sites = None) -> Tensor:
+    def predict(self, images: Any, site: Sites = None) -> list[Any]:
+        """Each image's class name. Without `classes`, its index. If the model has one output, that value."""
+        scores = self._scores(images, site)
+        if scores.shape[1] == 1:
+            return scores[:, 0].tolist()
+        return [self.classes[index] if self.classes else index for index in scores.argmax(1).tolist()]
+
+    def probabilities(self, images: Any, site: Sites = None) -> Tensor:
         """[images, classes], on the CPU."""
-        if not self.classes:
-            raise UserError("A regression model has no class probabilities. Use predict().")
-        return self._outputs(images, site).softmax(1)
+        scores = self._scores(images, site)
+        if len(scores) and scores.shape[1] == 1:
+            raise UserError("A model with one output, as for regression, has no classes. Use predict().")
+        return scores.softmax(1)
 
-    def _outputs(self, images: Images, site: Sites) -> Tensor:
-        sources = list_sources(images, self.preprocessing)
-        sites = self._one_for_each(site, len(sources))
-        outputs = torch.empty(len(sources), max(len(self.classes), 1))
-        for start in range(0, len(sources), self.batch_size):
-            rows = slice(start, start + self.batch_size)
-            batch = normalise(self._pixels(sources[rows]), self.preprocessing)
-            with self._model_to_itself():
-                outputs[rows] = self._forward(batch, sites[rows])
-        return outputs
+    def folded(self, site: Site | None = None) -> nn.Module:
+        """A stock copy of the model, in eval mode, with the site in its gamma and beta."""
+        with own_modes():
+            return self.served.folded(self._tensors(site))
 
-    def _one_for_each(self, site: Sites, count: int) -> list[Site | None]:
-        sites: list[Any] = list(site) if isinstance(site, list | tuple) else [site] * count
-        if len(sites) != count:
-            raise UserError(f"There are {len(sites)} sites for {count} images. Give one, or one for each.")
-        for each in sites:
-            if not isinstance(each, Site | None):
-                raise UserError(f"A site comes from adapt() or load_site(), not a {type(each).__name__}.")
-            if each is not None and each.model != self._hash:
-                raise UserError(f"This site was adapted from another model than {self._file}.")
-        return sites
+    def _scores(self, images: Any, site: Sites) -> Tensor:
+        parts = []
+        with own_modes():
+            for outputs, count in self._each_batch(images, site):
+                scores = logits_of(outputs)
+                if scores is None or scores.dim() != 2 or len(scores) != count:
+                    raise UserError(
+                        f"There is no one class for each image from {self.served.name}. Use outputs()."
+                    )
+                if len(self.classes) not in (0, scores.shape[1]):
+                    raise UserError(
+                        f"There are {len(self.classes)} class names for {scores.shape[1]} outputs."
+                    )
+                self._require(bool(scores.amax(1).isfinite().all()), "Predicting with {} gave")
+                parts.append(scores.to("cpu", torch.promote_types(scores.dtype, torch.float32)))
+        return torch.cat(parts) if parts else torch.empty(0, max(len(self.classes), 1))
 
-    def _forward(self, images: Tensor, sites: list[Site | None]) -> Tensor:
-        method, row_of = self._method, {site: row for row, site in enumerate(dict.fromkeys(sites))}
-        distinct = [
-            None if site is None else {name: t.to(self._device) for name, t in site.tensors.items()}
-            for site in row_of
-        ]
-        if len(distinct) == 1:
-            return method.predict(images, distinct[0])
-        domain = torch.tensor([row_of[site] for site in sites], device=self._device)
-        if method.serves_tables:
-            tables = [own["table"] if own else affine_table(method.network) for own in distinct]
-            return affine_call(method.network, torch.stack(tables), domain, images)
-        parts = [method.predict(images[domain == row], own) for row, own in enumerate(distinct)]
-        return torch.cat(parts)[domain.argsort(stable=True).argsort()]
+    def _each_batch(self, images: Any, site: Sites) -> Iterator[tuple[Any, int]]:
+        served, sources = self.served, each_image(images, self.served.reader)
+        is_list = isinstance(site, list | tuple)
+        given: Any = site if is_list else [site]
+        if is_list and isinstance(sources, list) and len(given) != len(sources):
+            raise _one_site_each(len(given), len(sources))
+        sites, seen = iter(given) if is_list else repeat(site), 0
+        for batch in served.batches(map(served.reader, sources), self.batch_size):
+            chunk, seen = list(islice(sites, len(batch))), seen + len(batch)
+            if len(chunk) < len(batch):
+                raise _one_site_each(len(given), "more")
+            rows = {id(each): each for each in chunk}
+            distinct = [self._tensors(each, batch.device) for each in rows.values()]
+            domain = torch.tensor([list(rows).index(id(each)) for each in chunk], device=batch.device)
+            with served.borrowed() as model:
+                outputs = served.forward(model, batch, distinct, domain)
+            self._require(not any(t.isnan().any() for t in tensors_in(outputs)), "Predicting with {} gave")
+            yield outputs, len(batch)
+        if is_list and seen < len(given):
+            raise _one_site_each(len(given), seen)
 
-    def _pixels(self, sources: list[Source]) -> Tensor:
-        return torch.stack([read_pixels(source, self.preprocessing) for source in sources]).to(self._device)
+    def _tensors(self, site: Any, device: torch.device | None = None) -> Tensors | None:
+        if site is None:
+            return None
+        if not isinstance(site, Site):
+            raise UserError(f"A site comes from adapt() or load_site(), not a {type(site).__name__}.")
+        if site.model != self.served.identity:
+            raise UserError(f"This site was adapted from another model than {self.served.name}.")
+        self._require(all(t.isfinite().all() for t in site.tensors.values()), "This site of {} holds")
+        return {name: tensor.to(device) for name, tensor in site.tensors.items()} if site.applies else None
 
-    @contextmanager
-    def _model_to_itself(self) -> Iterator[None]:
-        """A call with a site changes the layers while it lasts."""
-        with self._lock, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            yield
+    def _require(self, is_finite: bool, subject: str) -> None:
+        if not is_finite:
+            raise UserError(f"{subject.format(self.served.name)} NaN or infinity. {self.served.overflow}")
 
 
-def model_file(run: str | Path) -> Path:
-    folder = RunFolder(run)
-    if folder.model.is_file():
-        return folder.model
-    if folder.started:
+@contextmanager
+def own_modes() -> Iterator[None]:
+    """Leave the caller's inference mode, which forbids an inner step, and a forked parent's threads."""
+    if os.getpid() != mabn_fast.IMPORTING_PROCESS:  # OpenMP would wait for ever for threads that are gone
+        torch.set_num_threads(1)
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def check_count(name: str, value: Any) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
+        raise UserError(f"{name} must be a whole number of images, at least 1, but is {value!r}.")
+    return int(value)
+
+
+def _one_site_each(sites: int, images: int | str) -> UserError:
+    return UserError(f"There are {sites} sites for {images} images. Give one, or one for each.")
+
+
+def _own_copy(model: Any) -> nn.Module:
+    while (
+        isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        or "_orig_mod" in model._modules
+    ):
+        model = model._modules.get("_orig_mod", model._modules.get("module"))
+    if isinstance(model, torch.jit.ScriptModule):
         raise UserError(
-            f"{folder.path} has not finished training. Carry on with train --out {folder.path} --resume."
+            "A TorchScript model's layers can't be reached. Give the model that it was made from."
         )
-    if folder.holds_targets:
-        raise UserError(f"{folder.path} holds a run for each target. Name one of the folders in it.")
-    raise UserError(f"{folder.path} is not a run folder: it has no {folder.model.name}.")
+    try:
+        return copied(model)
+    except (TypeError, RuntimeError) as error:
+        raise UserError(
+            f"An adapter works on a copy, and copy.deepcopy fails on this model: {error}"
+        ) from error

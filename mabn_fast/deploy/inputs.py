@@ -1,49 +1,68 @@
-"""The images that users hand to a trained model, and their pixels."""
+"""The forms in which users hand over images, taken apart into single ones. Nothing is decoded here."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Any, TypeVar
 
+import numpy as np
+import PIL.Image
 import torch
-from PIL.Image import Image
 from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
 
-from mabn_fast.data import Preprocessing, read_image
-from mabn_fast.data.images import is_image, visible_files
-from mabn_fast.data.preprocessing import to_float
-from mabn_fast.data.readers import BandsOnDisk, resized
+from mabn_fast.data.dataset import some
+from mabn_fast.data.images import visible_files
+from mabn_fast.data.manifest import files_by_domain
+from mabn_fast.deploy.readers import Reader, Source
 from mabn_fast.errors import UserError
 
-Source = str | Image | Tensor  # one image
-Images = Source | os.PathLike[str] | Iterable[Source | os.PathLike[str]]
+Item = TypeVar("Item")
+
+_PICTURES = str, os.PathLike, bytes, bytearray, memoryview, PIL.Image.Image
+_IMAGE_KEYS = "pixel_values", "image", "images", "img"
 
 
-def list_sources(images: Images, preprocessing: Preprocessing) -> list[Source]:
-    """One entry an image, in order. Nothing is decoded."""
-    if isinstance(images, str | os.PathLike | Image | Tensor) or not isinstance(images, Iterable):
+def each_image(images: Any, reader: Reader) -> Iterable[Source]:
+    """In order. Streams, such as loaders and generators, are read as needed. The rest gives a list."""
+    if isinstance(images, Dataset):
+        items = images if isinstance(images, IterableDataset) else _by_index(images)
+        return _flattened((item[0] if isinstance(item, tuple | list) else item for item in items), reader)
+    if isinstance(images, Tensor | np.ndarray):
+        return list(_rows(images, reader, is_batch=not reader.takes_pictures))
+    if isinstance(images, (*_PICTURES, Mapping)) or not isinstance(images, Iterable):
         images = [images]
-    sources: list[Source] = []
-    for item in images:
-        if isinstance(item, str | os.PathLike):
-            sources += list_files(item, preprocessing)
-        elif isinstance(item, Tensor):
-            sources += item.unbind() if item.dim() == 4 else [item]
-        elif isinstance(item, Image):
-            sources.append(item)
-        else:
-            raise UserError(f"Images must be paths, PIL images or tensors, not {type(item).__name__}.")
-    return sources
+    sources = _flattened(images, reader)
+    return list(sources) if isinstance(images, Sequence) else sources
 
 
-def list_files(given: str | os.PathLike[str], preprocessing: Preprocessing) -> list[str]:
-    """The images under a folder, those that a .txt file lists, or the one image named."""
+def draw(sources: Iterable[Item], count: int | None, seed: int) -> Iterable[Item]:
+    """Up to `count`, in their order. They are random, as a site's first images tend to be alike."""
+    rng = np.random.default_rng(seed)
+    if count is None or (isinstance(sources, list) and len(sources) <= count):
+        return sources
+    if isinstance(sources, list):
+        return [sources[index] for index in sorted(rng.choice(len(sources), count, replace=False))]
+    # Reservoir sampling, for a stream of unknown length. A row would keep its whole batch alive.
+    numbered: Iterator[Any] = enumerate(x.clone() if isinstance(x, Tensor) else x for x in sources)
+    kept = list(islice(numbered, count))
+    for number, source in numbered:
+        if (slot := rng.integers(number + 1)) < count:
+            kept[slot] = number, source
+    return [source for _, source in sorted(kept)]
+
+
+def list_files(given: str | os.PathLike[str], reader: Reader) -> list[str]:
+    """The images under a folder, those that a .txt file or a manifest lists, or the one image named."""
     path = os.path.expanduser(given)
-    readable = is_image if preprocessing.channels == 3 else _is_bands
     if os.path.isdir(path):
-        files = [os.path.join(path, name) for name in visible_files(path) if readable(name)]
+        files = [os.path.join(path, name) for name in visible_files(path) if reader.reads(name)]
     elif path.lower().endswith(".txt"):
         files = list(_listed(path))
-    elif readable(path) or os.path.exists(path):
+    elif _is_manifest(path):
+        files = files_by_domain(Path(path), needs_domains=False)[""]
+    elif reader.reads(path) or os.path.exists(path):
         files = [path]
     else:
         raise UserError(f"There is no folder or file '{path}'.")
@@ -52,20 +71,71 @@ def list_files(given: str | os.PathLike[str], preprocessing: Preprocessing) -> l
     return files
 
 
-def read_pixels(source: Source, preprocessing: Preprocessing) -> Tensor:
-    """float32 [C, size, size], as training saw it."""
-    size, channels = preprocessing.size, preprocessing.channels
-    if isinstance(source, Tensor):
-        return resized(_checked(source, preprocessing)[None], size)[0].expand(channels, -1, -1)
-    if channels == 3:
-        return to_float(read_image(source, size))
-    if isinstance(source, str) and _is_bands(source):
-        return BandsOnDisk(Path(), [source], size, channels)(0)
-    raise UserError(f"Can't read {source}: this model takes {channels} bands, as .npz files or tensors.")
+def list_sites(given: str, reader: Reader) -> Mapping[str, list[str]]:
+    """By name: a manifest's domains, or a folder's subfolders. Images beside those are one more site."""
+    path = os.path.expanduser(given)
+    if _is_manifest(path):
+        return files_by_domain(Path(path), needs_domains=True)
+    files, sites = list_files(path, reader), dict[str, list[str]]()
+    if not os.path.isdir(path):
+        raise UserError(f"--each-site takes folders or manifests, and {path} is neither.")
+    root = os.path.join(path, "")
+    for file in files:
+        folder, is_inside, _ = file.removeprefix(root).partition("/")
+        sites.setdefault(root + folder if is_inside else os.path.normpath(path), []).append(file)
+    return sites
 
 
-def _is_bands(name: str) -> bool:
-    return name.lower().endswith(".npz")
+def _flattened(items: Iterable[Any], reader: Reader) -> Iterator[Source]:
+    for item in items:
+        if isinstance(item, str | os.PathLike):
+            yield from list_files(item, reader)
+        elif isinstance(item, _PICTURES):
+            yield item if isinstance(item, PIL.Image.Image) else bytes(item)
+        elif isinstance(item, Tensor | np.ndarray):
+            yield from _rows(item, reader)
+        elif isinstance(item, Mapping):
+            if not (keys := [key for key in _IMAGE_KEYS if key in item]):
+                raise UserError(f"A dict holds images under 'image', not {some(list(map(str, item)))}.")
+            yield from _flattened([item[keys[0]]], reader)
+        elif isinstance(item, tuple | list):  # images of any sizes, or else a pair of images and labels
+            are_alike = len(set(map(_kind, item))) == 1
+            is_batch = are_alike and isinstance(item[0], Tensor) and not reader.is_one(item[0])
+            yield from _flattened(item if are_alike and not is_batch else item[:1], reader)
+        else:
+            raise UserError(
+                f"Images must be paths, bytes, PIL images, arrays or tensors, not {type(item).__name__}."
+            )
+
+
+def _kind(item: Any) -> object:
+    if isinstance(item, tuple | list):
+        return tuple(map(_kind, item[:1]))
+    return "picture" if isinstance(item, _PICTURES) else (type(item), getattr(item, "ndim", 0))
+
+
+def _rows(values: Tensor | np.ndarray, reader: Reader, is_batch: bool = False) -> Iterator[Source]:
+    if isinstance(values, np.ndarray):
+        if values.dtype.kind in "OU":  # a table's column of paths or of images
+            yield from _flattened(values.flat, reader)
+            return
+        is_picture = values.ndim == 2 or (values.ndim in (3, 4) and values.shape[-1] in (1, 3, 4))
+        if reader.takes_pictures and is_picture:
+            yield from values if values.ndim == 4 else [values]
+            return
+        # torch takes no negative strides, as of a flipped array, and warns of an array that is read-only.
+        values = torch.from_numpy(np.require(values, requirements="CW"))
+    if not values.dim():
+        raise UserError("A single number is not an image.")
+    yield from [values] if reader.is_one(values) and not is_batch else values.unbind()
+
+
+def _by_index(dataset: Any) -> Iterator[Any]:
+    return (dataset[index] for index in range(len(dataset)))
+
+
+def _is_manifest(path: str) -> bool:
+    return path.lower().endswith((".csv", ".tsv")) and not os.path.isdir(path)
 
 
 def _listed(listing: str) -> Iterator[str]:
@@ -79,22 +149,3 @@ def _listed(listing: str) -> Iterator[str]:
         raise UserError(f"{listing} is not UTF-8 text. Save it as UTF-8, with one path a line.") from None
     except OSError as error:
         raise UserError(f"Can't read {listing}: {error.strerror}.") from None
-
-
-def _checked(image: Tensor, preprocessing: Preprocessing) -> Tensor:
-    channels = preprocessing.channels
-    if image.dim() != 3 or not image.numel() or len(image) not in ((1, 3) if channels == 3 else (channels,)):
-        raise UserError(f"A tensor of images is [N, {channels}, H, W], but one image is {list(image.shape)}.")
-    if image.dtype != torch.uint8 and not image.is_floating_point():
-        raise UserError(f"A tensor of images is uint8 or floating point, not {image.dtype}.")
-    pixels = to_float(image.detach().cpu())
-    if not pixels.isfinite().all():
-        raise UserError("An image holds NaN or infinity.")
-    low, high = map(float, pixels.aminmax())
-    # The slack is for the rounding of the caller's own resizing. Bands have no fixed range.
-    if preprocessing.photometric and not -0.01 <= low <= high <= 1.01:
-        raise UserError(
-            f"Floating-point pixels lie between 0 and 1, but these span {low:.3g} to {high:.3g}. "
-            "Don't normalise them: the adapter does."
-        )
-    return pixels

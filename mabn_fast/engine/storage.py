@@ -82,7 +82,7 @@ def save_tensors(
         for name, tensor in tensors.items()
     }
     metadata = json.loads(strict_json(dict(metadata)))
-    header = {"format": FORMAT, "kind": kind, "metadata": metadata, "sha256": _checksum(copies, metadata)}
+    header = {"format": FORMAT, "kind": kind, "metadata": metadata, "sha256": checksum(copies, metadata)}
     write_atomically(path, safetensors.torch.save(copies, {HEADER_KEY: json.dumps(header)}))
 
 
@@ -94,7 +94,7 @@ def load_tensors(path: str | Path, kind: str) -> tuple[dict[str, Tensor], dict[s
             header = _header(path, file.metadata() or {}, kind)
             # Cloned, or they would be views of the mapped file.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if header["sha256"] != _checksum(tensors, header["metadata"]):
+        if header["sha256"] != checksum(tensors, header["metadata"]):
             raise UserError(f"{path} is damaged: its checksum doesn't match its contents.")
     except OSError as error:
         raise UserError(f"Can't read the {kind} file {path}: {error.strerror or error}.") from error
@@ -117,10 +117,11 @@ def _header(path: str | Path, entries: dict[str, str], kind: str) -> dict[str, A
     return header
 
 
-def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> str:
+def checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(json.dumps(metadata).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
         if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach()).view(-1)
+            digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()

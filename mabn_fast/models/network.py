@@ -2,12 +2,13 @@
 
 from collections import OrderedDict
 from difflib import get_close_matches
+from importlib.util import find_spec
 from typing import Any
 
 import torchvision
 from torch import Tensor, nn
 
-from mabn_fast.errors import UserError
+from mabn_fast.errors import UserError, imported
 
 
 class Network(nn.Module):
@@ -33,13 +34,12 @@ class Network(nn.Module):
 
 
 def build_model(backbone: str, outputs: int, channels: int, image_size: int) -> nn.Module:
-    """`small`, or one of torchvision's classifiers, with random weights."""
+    """`small`, or one of torchvision's or else of timm's classifiers, with random weights."""
     if backbone == "small":
         return _small(outputs, channels)
     known = ["small", *torchvision.models.list_models(torchvision.models)]
     if backbone not in known:
-        near = get_close_matches(backbone, known) or ["small", "resnet18", "resnet50", "densenet121"]
-        raise UserError(f"Unknown backbone '{backbone}'. Try {', '.join(near)}.")
+        return _from_timm(backbone, outputs, channels, image_size, known)
     options: dict[str, object] = {}
     if backbone.startswith("vit_"):
         if image_size % int(backbone.rpartition("_")[2]):
@@ -55,6 +55,27 @@ def build_model(backbone: str, outputs: int, channels: int, image_size: int) -> 
     if channels != 3:
         name, stem = first_convolution(model)
         model.set_submodule(name, with_input_channels(stem, channels))
+    return model
+
+
+def _from_timm(backbone: str, outputs: int, channels: int, image_size: int, others: list[str]) -> nn.Module:
+    """`timm/` in front chooses timm's model, where torchvision has one of the same name."""
+    name = backbone.removeprefix("timm/").partition(".")[0]  # a tag only names weights
+    timm = imported("timm", f"--backbone {backbone}") if find_spec("timm") or name != backbone else None
+    if timm is None or not timm.is_model(name):
+        near = get_close_matches(name, [*others, *(timm.list_models() if timm else [])])
+        hint = "" if timm else " For timm's models: pip install timm"
+        raise UserError(
+            f"Unknown backbone '{backbone}'. Try {', '.join(near or ['small', 'resnet18'])}.{hint}"
+        )
+    config = timm.get_pretrained_cfg(name)
+    size = {"img_size": image_size} if config and config.fixed_input_size else {}
+    try:
+        model = timm.create_model(name, num_classes=outputs, in_chans=channels, **size)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise UserError(f"{backbone} can't take --image-size {image_size}: {error}") from error
+    if not isinstance(head := model.get_classifier(), nn.Linear) or head is not last_linear(model)[1]:
+        raise UserError(f"{backbone} doesn't end in one linear classifier. Choose another backbone.")
     return model
 
 

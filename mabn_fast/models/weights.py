@@ -91,7 +91,8 @@ def _from_hub(repository: str) -> Path:
 
 
 def _from_torchvision(backbone: str, name: str) -> dict[str, Tensor]:
-    choices = {} if backbone == "small" else torchvision.models.get_model_weights(backbone).__members__
+    is_known = backbone in torchvision.models.list_models()
+    choices = torchvision.models.get_model_weights(backbone).__members__ if is_known else {}
     weights = choices.get(name.rpartition(".")[2].upper())
     if weights is None:
         expected = ", ".join(["none", *choices])

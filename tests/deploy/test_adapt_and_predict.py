@@ -11,7 +11,7 @@ import mabn_fast
 from mabn_fast import adapt, export, predict
 from mabn_fast.config import resolve
 from mabn_fast.data import Preprocessing
-from mabn_fast.deploy import predictions
+from mabn_fast.deploy import predictions, readers
 from mabn_fast.deploy.destination import as_text
 from mabn_fast.errors import UserError
 from mabn_fast.runs.model import Blueprint, save_model
@@ -37,7 +37,7 @@ def test_from_images_to_a_csv(adapter, trained, photos):
 
 
 def test_adapt_shows_a_caution(adapter, trained, photos, monkeypatch, capsys):
-    monkeypatch.setattr(type(adapter._method), "caution", lambda *_: "They look alike.")
+    monkeypatch.setattr(type(adapter.served.model), "caution", lambda *_: "They look alike.")
     assert command(adapt, trained(), photos, "--out", "site.safetensors") == 0
     assert "warning: They look alike." in capsys.readouterr().err
 
@@ -63,10 +63,12 @@ def test_unreadable_images_lose_no_other_row(trained, photos, capsys):
 
 
 def test_only_one_batch_is_decoded_ahead(adapter, photos, monkeypatch):
-    read, decoded, seen = predictions.read_pixels, [], []
-    monkeypatch.setattr(predictions, "read_pixels", lambda *args: decoded.append(1) or read(*args))
-    with adapter._method.network.register_forward_pre_hook(lambda *_: seen.append(len(decoded))):
-        predictions.write_predictions(adapter, list(map(str, files_in(photos))) * 2, None, photos / "p.csv")
+    read, decoded, seen = readers.read_image, [], []
+    monkeypatch.setattr(readers, "read_image", lambda *args: decoded.append(1) or read(*args))
+    group = predictions.Group(list(map(str, files_in(photos))) * 2, None)
+    predictions.write_predictions(
+        adapter, [group], photos / "p.csv", advance=lambda _: seen.append(len(decoded))
+    )
     assert seen == [8, 16, 24]
 
 

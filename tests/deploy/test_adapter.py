@@ -12,10 +12,10 @@ from simulated_sites import CLASSES, files_in, prepared, stock_model
 from torch.testing import assert_close
 
 import mabn_fast
-from mabn_fast.deploy import adapter as adapter_module
-from mabn_fast.deploy import inputs
+from mabn_fast.deploy import readers
 from mabn_fast.engine import load_tensors, save_tensors
 from mabn_fast.errors import UserError
+from mabn_fast.nn.norms import Norms
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # cautions have tests of their own
 
@@ -78,9 +78,7 @@ def test_every_form_of_input_gives_the_same(adapter, sites, tmp_path):
 
 def test_a_tensor_is_resized_as_its_file_is(adapter, sites):
     file = files_in(sites)[0]
-    from_tensor, from_file = (
-        inputs.read_pixels(x, adapter.preprocessing) for x in (as_tensor([file])[0], str(file))
-    )
+    from_tensor, from_file = (adapter.served.reader(x) for x in (as_tensor([file])[0], str(file)))
     assert_close(from_tensor, from_file, atol=1 / 255, rtol=0)  # Pillow rounds after each axis
 
 
@@ -97,7 +95,7 @@ def test_a_grey_tensor_is_three_equal_channels(adapter):
         (torch.full((2, 3, 8, 8), torch.nan), "NaN"),
         (torch.zeros(2, 8, 8, 3), r"\[N, 3, H, W\]"),
         (torch.zeros(2, 3, 8, 8, dtype=torch.int64), "int64"),
-        (np.zeros((2, 3, 8, 8)), "ndarray"),
+        (np.zeros((2, 5, 8, 8)), r"\[N, 3, H, W\]"),
         (None, "NoneType"),
         ([], "no images"),
         ("no such folder", "no such folder"),
@@ -109,8 +107,8 @@ def test_bad_images_are_named(adapter, images, message):
 
 
 def test_only_the_drawn_images_are_decoded(adapter, sites, monkeypatch):
-    read, decoded = inputs.read_image, []
-    monkeypatch.setattr(inputs, "read_image", lambda file, size: decoded.append(file) or read(file, size))
+    read, decoded = readers.read_image, []
+    monkeypatch.setattr(readers, "read_image", lambda file, size: decoded.append(file) or read(file, size))
     site = adapter.adapt(sites / "new")
     drawn = list(decoded)
     assert site.support == len(set(drawn)) == len(drawn) == 4
@@ -127,7 +125,7 @@ def test_adapting_changes_nothing_in_the_model(trained, sites, flags):
     assert not torch.allclose(adapter.probabilities(sites / "new", site), before)
     assert torch.equal(adapter.probabilities(sites / "new"), before)
     assert_close(
-        adapter._method.state_dict(), load_file(trained(flags) / "model.safetensors"), atol=0, rtol=0
+        adapter.served.model.state_dict(), load_file(trained(flags) / "model.safetensors"), atol=0, rtol=0
     )
     assert torch.equal(torch.get_rng_state(), random_state)
 
@@ -144,9 +142,9 @@ def test_a_prediction_ignores_its_batch_and_earlier_sites(trained, sites, flags)
 
 def test_several_sites_share_one_pass(adapter, sites, monkeypatch):
     passes = []
-    call = adapter_module.affine_call
-    monkeypatch.setattr(adapter_module, "affine_call", lambda *args: passes.append(args[2]) or call(*args))
     new, east = adapter.adapt(sites / "new"), adapter.adapt(sites / "east")
+    lend = Norms.lend
+    monkeypatch.setattr(Norms, "lend", lambda norms, lent: passes.append(lent[0].domain) or lend(norms, lent))
     adapter.predict(files_in(sites)[:4], [new, None, east, new])
     assert [domain.tolist() for domain in passes] == [[0, 1, 2, 0]]
     with pytest.raises(UserError, match="2 sites for 4 images"):
@@ -168,7 +166,9 @@ def test_small_and_one_sided_supports(trained, sites, flags):
 
 
 def test_the_methods_caution_is_a_warning(adapter, sites, monkeypatch):
-    monkeypatch.setattr(type(adapter._method), "caution", lambda _, support: f"{support.size} look alike")
+    monkeypatch.setattr(
+        type(adapter.served.model), "caution", lambda _, support: f"{support.size} look alike"
+    )
     with pytest.warns(UserWarning, match="4 look alike"):
         adapter.adapt(sites / "new")
 

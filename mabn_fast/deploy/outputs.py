@@ -1,0 +1,47 @@
+"""Joining what a model returns for each batch into what it would return for all the images."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def joined(parts: list[Any], counts: list[int]) -> Any:
+    """`parts[i]` is for `counts[i]` images. What can't be concatenated becomes a list."""
+    first = parts[0]
+    sized = list(zip(parts, counts, strict=True))
+    if len(parts) == 1 or first is None:
+        return first
+    if isinstance(first, Tensor) and first.dim():
+        if len({part.shape[1:] for part in parts}) == 1:
+            return torch.cat(parts)
+        return [row for part in parts for row in part]  # such as masks of several sizes
+    if isinstance(first, Mapping):
+        whole: Any = copy.copy(first)
+        for key in first:
+            whole[key] = joined([part[key] for part in parts], counts)
+        return whole
+    if dataclasses.is_dataclass(first) and not isinstance(first, type):
+        names = [each.name for each in dataclasses.fields(first) if each.init]
+        return dataclasses.replace(
+            first, **joined([{n: getattr(p, n) for n in names} for p in parts], counts)
+        )
+    if isinstance(first, list) and all(len(part) == count for part, count in sized):
+        are_maps = all(isinstance(x, Tensor) and x.shape[:1] == (n,) for part, n in sized for x in part)
+        if not are_maps or len(set(counts)) > 1:  # one entry an image, as from a detector
+            return [entry for part in parts for entry in part]
+    if isinstance(first, tuple | list):
+        members = [joined(list(column), counts) for column in zip(*parts, strict=True)]
+        return getattr(first, "_make", type(first))(members)
+    return parts
+
+
+def tensors_in(outputs: Any) -> Iterator[Tensor]:
+    if isinstance(outputs, Tensor):
+        yield outputs
+    elif isinstance(outputs, Mapping | tuple | list):
+        for member in outputs.values() if isinstance(outputs, Mapping) else outputs:
+            yield from tensors_in(member)

@@ -1,0 +1,154 @@
+"""What an adapter needs to know of any model: how it takes images, adapts, runs, and takes in a site."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, groupby, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mabn_fast.adaptation import adabn, blend, guard, tent
+from mabn_fast.adaptation.outcome import Advice
+from mabn_fast.deploy.readers import ModelReader, Preprocess, Reader
+from mabn_fast.engine.storage import checksum
+from mabn_fast.errors import UserError
+from mabn_fast.nn.conversion import convert, revert
+from mabn_fast.nn.norms import Norms
+
+Tensors = dict[str, Tensor]  # a site's: a "table" of gamma and beta, or else what a run's method names
+Advised = tuple[Tensors, Advice, str]
+
+BASELINES: dict[str, Callable[[Norms, Iterable[Tensor]], Tensor]] = {"adabn": adabn.adapt, "tent": tent.adapt}
+_IMAGES_FOR_ADVICE = 32  # a named method's advice takes a pass of its own, so these few are held
+
+
+class Served:
+    """It owns `model`, and never runs it: a call with a site changes the layers while it lasts, so each
+    call borrows a copy of the modules. Threads then need no lock, which a fork could leave locked.
+    """
+
+    reader: Reader
+    support: int | None = None  # how many images to draw, if not all
+    files: Sequence[Path] = ()  # those that it came from, which no output may overwrite
+    seed, batch_size = 0, 32
+    overflow = "Its inputs may not be scaled as in training, or its precision may be too low."
+
+    def __init__(
+        self, model: nn.Module, preprocess: Preprocess | None, classes: Sequence[str], name: str
+    ) -> None:
+        self.model, self.classes, self.name = convert(model.eval()), tuple(classes), name
+        self.reader = ModelReader(model, preprocess)
+        state = {name: t for name, t in model.state_dict().items() if isinstance(t, Tensor)}
+        self.identity = checksum(
+            {name: t.dequantize() if t.is_quantized else t for name, t in state.items()}, {}
+        )
+        self._idle: list[nn.Module] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": []}
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Any]:
+        try:
+            model = self._idle.pop()
+        except IndexError:
+            model = self._working_copy()
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(self._like.device.type, enabled=False),
+        ):
+            yield model
+        self._idle.append(model)
+
+    def norms(self, model: Any) -> Norms:
+        return Norms.every(model)
+
+    def batches(self, images: Iterable[Tensor], size: int) -> Iterator[Tensor]:
+        """As the model takes them. Images of different shapes go in different batches."""
+        like = self._like
+        for _, alike in groupby(images, lambda image: image.shape):
+            while chunk := list(islice(alike, size)):
+                dtype = like.dtype if chunk[0].is_floating_point() else None
+                yield torch.stack([image.to(like.device, dtype) for image in chunk])
+
+    def adapt(self, model: Any, images: Iterable[Tensor], size: int, method: str | None) -> Advised:
+        norms, batches = self.norms(model), self.batches(images, size)
+        if method is None:
+            table, advice, reason = blend.adapt(norms, batches)
+            return {"table": table}, advice, reason
+        if method not in BASELINES:
+            raise UserError(f"Unknown method {method!r}. Choose {' or '.join(BASELINES)}, or leave it out.")
+        first: list[Tensor] = []
+        while sum(map(len, first)) < _IMAGES_FOR_ADVICE and (batch := next(batches, None)) is not None:
+            first.append(batch)
+        advice, reason = guard.advise(norms, first)
+        return {"table": BASELINES[method](norms, chain(first, batches))}, advice, reason
+
+    def forward(self, model: Any, images: Tensor, sites: list[Tensors | None], domain: Tensor) -> Any:
+        """Image n is of `sites[domain[n]]`."""
+        norms = self.norms(model) if any(sites) else None
+        if norms is None:
+            return model(images)
+        tables = torch.stack([site["table"] if site else norms.table() for site in sites])
+        with norms.lend(norms.columns(tables, domain if len(sites) > 1 else None)):
+            return norms.model(images)
+
+    def folded(self, site: Tensors | None) -> nn.Module:
+        model = revert(copied(self.model))
+        if site:
+            write_table(Norms.every(model), site["table"])
+        return model
+
+    def _working_copy(self) -> nn.Module:
+        model = copied(self.model, share_tensors=True)
+        model.forward = partial(_explaining, model.forward)
+        return model
+
+    @property
+    def _like(self) -> Tensor:
+        """Has the device and the precision that the model takes."""
+        tensors = chain(self.model.parameters(), self.model.buffers())
+        return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+
+
+@torch.no_grad()
+def write_table(norms: Norms, table: Tensor) -> None:
+    for norm, (gamma, beta) in zip(norms, norms.split(table[None].to(norms.table().device)), strict=True):
+        for name, values in norm.state_for(gamma[0], beta[0]).items():
+            old = getattr(norm.module, name)  # replaced, and not written to: other layers may share it
+            new = values.clone()
+            setattr(
+                norm.module,
+                name,
+                nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new,
+            )
+
+
+def copied(model: nn.Module, share_tensors: bool = False) -> Any:
+    """A deep copy. With `share_tensors`, it has frozen views of the model's parameters."""
+    # Pruning and weight_norm keep a computed weight, which deepcopy refuses.
+    kept = (value for module in model.modules() for value in vars(module).values())
+    memo: dict[int, Any] = {
+        id(t): t.detach().clone() for t in kept if isinstance(t, Tensor) and not t.is_leaf
+    }
+    with torch.inference_mode(False):  # a caller's would forbid the gradients of an inner step
+        if share_tensors:
+            memo |= {id(t): nn.Parameter(t.detach(), requires_grad=False) for t in model.parameters()}
+            memo |= {id(t): t for t in model.buffers()}
+        return copy.deepcopy(model, memo)
+
+
+def _explaining(forward: Callable[..., Any], images: Tensor) -> Any:
+    try:
+        return forward(images)
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        if isinstance(error, UserError | torch.OutOfMemoryError):
+            raise
+        raise UserError(
+            f"The model fails on a batch of {list(images.shape)} in {images.dtype}: {error}"
+        ) from error

@@ -1,0 +1,94 @@
+"""Serving the model of one of our runs, which brings its own preprocessing and way of adapting."""
+
+import hashlib
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mabn_fast.adaptation import guard
+from mabn_fast.data import Batch, normalise, unlabeled
+from mabn_fast.deploy.readers import RunReader
+from mabn_fast.deploy.served import Advised, Served, Tensors, copied, write_table
+from mabn_fast.errors import UserError
+from mabn_fast.methods.base import Method
+from mabn_fast.methods.options import likely_cause
+from mabn_fast.nn.conversion import revert
+from mabn_fast.nn.norms import Norms
+from mabn_fast.runs.folder import RunFolder
+from mabn_fast.runs.model import load_model
+
+
+class TrainedRun(Served):
+    model: Method
+
+    def __init__(self, run: str | Path, device: torch.device) -> None:
+        file = _model_file(RunFolder(run))
+        self.files = [file]
+        method, blueprint = load_model(file)
+        self.model, self.classes, self.name = method.to(device), blueprint.classes, str(file)
+        self.preprocessing, self.reader = blueprint.preprocessing, RunReader(blueprint.preprocessing)
+        self.training, options = blueprint.settings.training, method.options
+        self.support, self.seed, self.batch_size = options.support, self.training.seed, options.batch_size
+        self.overflow = f"Train it again with a lower {likely_cause('overflow', options)}."
+        with file.open("rb") as content:
+            self.identity = hashlib.file_digest(content, "sha256").hexdigest()
+        self._idle = []
+
+    def norms(self, model: Method) -> Norms:
+        return model.norms
+
+    def batches(self, images: Iterable[Tensor], size: int) -> Iterator[Tensor]:
+        return (normalise(pixels, self.preprocessing) for pixels in super().batches(images, size))
+
+    def adapt(self, model: Method, images: Iterable[Tensor], size: int, method: str | None) -> Advised:
+        if not (model.adapts_on and method in (None, self.training.method)):
+            self.require_plain("makes no such sites")
+            return super().adapt(model, images, size, method)
+        pixels = torch.stack(list(images)).to(self._like.device)
+        support = Batch(unlabeled(pixels[None], self.seed), self.preprocessing)
+        advice, reason = guard.advise(model.norms, support.plain().split(size), fewest=2)
+        if advice != "use" and method is None:
+            return {"table": model.norms.table()} if model.serves_tables else {}, advice, reason
+        if advice == "use" and (caution := model.caution(support)):
+            warnings.warn(caution, stacklevel=4)
+        return {name: stacked[0] for name, stacked in model.adapt(support).items()}, advice, reason
+
+    def forward(self, model: Method, images: Tensor, sites: list[Tensors | None], domain: Tensor) -> Any:
+        if len(sites) == 1:
+            return model.predict(images, sites[0])
+        if model.plain_network and all("table" in site for site in sites if site):
+            return super().forward(model, images, sites, domain)
+        parts = [model.predict(images[domain == row], site) for row, site in enumerate(sites)]
+        return torch.cat(parts)[domain.argsort(stable=True).argsort()]
+
+    def folded(self, site: Tensors | None) -> nn.Module:
+        self.require_plain("can't be folded")
+        network = copied(self.model.network)
+        if site and "table" in site:
+            write_table(Norms.fused(network), site["table"])
+        elif site:
+            network.load_state_dict(network.state_dict() | site)
+        return revert(network).joined()
+
+    def require_plain(self, consequence: str) -> None:
+        if not self.model.plain_network:
+            raise UserError(
+                f"{self.files[0].parent} {consequence}: --method {self.training.method}, as trained there, "
+                f"computes more than a stock {self.training.backbone} does."
+            )
+
+
+def _model_file(folder: RunFolder) -> Path:
+    if folder.model.is_file():
+        return folder.model
+    if folder.started:
+        raise UserError(
+            f"{folder.path} has not finished training. Carry on with train --out {folder.path} --resume."
+        )
+    if folder.holds_targets:
+        raise UserError(f"{folder.path} holds a run for each target. Name one of the folders in it.")
+    raise UserError(f"{folder.path} is not a run folder: it has no {folder.model.name}.")

@@ -1,0 +1,128 @@
+"""Every form of the same images gives the same site, and streams are never held."""
+
+import weakref
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from simulated_sites import files_in
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms.functional import to_tensor
+
+from mabn_fast import Adapter
+from mabn_fast.deploy.inputs import draw
+from mabn_fast.errors import UserError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def model(channels=3):
+    return nn.Sequential(nn.Conv2d(channels, 4, 3), nn.BatchNorm2d(4), nn.ReLU()).eval()
+
+
+def preprocess(image):
+    return to_tensor(image) * 4 - 2
+
+
+def test_every_form_gives_the_same(sites, tmp_path):
+    stock, files = model(), files_in(sites / "new")
+    pictures = [Image.open(file) for file in files]
+    arrays, x = np.stack(pictures), torch.stack([preprocess(picture) for picture in pictures])
+    pairs = ImageFolder(sites / "new", preprocess)
+    (manifest := tmp_path / "m.csv").write_text("Path\n" + "\n".join(map(str, files)), encoding="utf-8")
+    forms = {
+        "folder": lambda: sites / "new",
+        "manifest": lambda: manifest,
+        "generator of paths": lambda: iter(files),
+        "array of paths": lambda: np.array(list(map(str, files))),
+        "bytes": lambda: [file.read_bytes() for file in files],
+        "mixed": lambda: [files[0], bytearray(files[1].read_bytes()), pictures[2], arrays[3], x[4], x[5:]],
+        "array": lambda: arrays,
+        "float arrays": lambda: list(arrays / 255),
+        "16-bit array": lambda: arrays.astype(np.uint16) * 257,
+        "reversed array": lambda: arrays[..., ::-1].copy()[..., ::-1],
+        "array as the model takes it": lambda: x.double().numpy(),
+        "pixels": lambda: torch.tensor(arrays).permute(0, 3, 1, 2),
+        "tensor": lambda: x.clone().requires_grad_(),
+        "batches": lambda: x.split(5),
+        "dataset of pictures": lambda: ImageFolder(sites / "new"),
+        "dataset of two images": lambda: TensorDataset(x, x + 1),
+        "loader": lambda: DataLoader(x, 5),
+        "loader with labels": lambda: DataLoader(pairs, 5),
+        "loader with masks": lambda: DataLoader(TensorDataset(x, x + 1), 3),
+        "loader of dicts": lambda: DataLoader([{"label": 0, "image": row} for row in x], 5),
+        "loader of paths": lambda: DataLoader([(str(file), 0) for file in files], 5),
+        "loader of samples": lambda: DataLoader(pairs, 5, collate_fn=list),
+        "detector's loader": lambda: DataLoader(pairs, 5, collate_fn=lambda b: tuple(zip(*b, strict=True))),
+    }
+    adapter = Adapter(stock, preprocess)
+    adapter.batch_size = 8
+    site = adapter.adapt(x, method="adabn")
+    for name, form in forms.items():
+        own = adapter.adapt(form(), method="adabn")
+        assert (own.support, own.advice) == (12, site.advice), name
+        assert_close(own.tensors, site.tensors, msg=name)
+        assert_close(adapter.outputs(form()), stock(x), msg=name)
+    for one in files[0], files[0].read_bytes(), pictures[0], arrays[0], x[0]:
+        assert_close(adapter.outputs(one), stock(x[:1]))
+
+
+def test_a_grey_model_gets_grey_pictures():
+    stock, pixels = model(channels=1), np.arange(30, dtype=np.uint8).reshape(5, 6)
+    for image in pixels, Image.fromarray(pixels):
+        assert_close(Adapter(stock, to_tensor).outputs(image), stock(to_tensor(pixels)[None]))
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "adabn"}, {"support": 8}])
+def test_a_stream_is_never_held(options):
+    made, most = [], 0
+
+    def stream():
+        nonlocal most
+        for _ in range(300):
+            image = np.random.default_rng(len(made)).random((3, 6, 6), np.float32)  # tensors share its memory
+            made.append(weakref.ref(image))
+            most = max(most, sum(each() is not None for each in made))
+            yield image
+
+    assert Adapter(model()).adapt(stream(), **options).support == options.get("support", 300)
+    assert 1 < most < 80
+
+
+def test_a_stream_is_drawn_evenly_and_in_order():
+    draws = [draw(iter(range(10)), 3, seed) for seed in range(600)]
+    assert all(len(set(drawn)) == 3 and drawn == sorted(drawn) for drawn in draws)
+    counts = Counter(number for drawn in draws for number in drawn)
+    assert all(abs(counts[number] - 180) < 45 for number in range(10))  # four deviations
+
+
+def test_a_stream_needs_one_site_for_each_image():
+    adapter, x = Adapter(model()), torch.rand(3, 3, 5, 5)
+    for count in 2, 4:
+        with pytest.raises(UserError, match=f"{count} sites"):
+            adapter.outputs(iter(x), [None] * count)
+
+
+@pytest.mark.parametrize(
+    ("images", "reads", "message"),
+    [
+        (Image.new("RGB", (5, 5)), None, "preprocess="),
+        (Image.new("RGB", (5, 5)), np.array, "must return a tensor"),
+        (b"no image", preprocess, "in memory"),
+        (np.full((5, 5, 3), 200.0), preprocess, "between 0 and 1"),
+        (np.zeros((5, 5, 3), np.int64), preprocess, "int64"),
+        (torch.zeros(2, 9, 9, 3, dtype=torch.uint8), preprocess, "1, 3 or 4 channels"),
+        (torch.full((2, 3, 5, 5), torch.nan), None, "NaN"),
+        ([{"photo": torch.zeros(3, 5, 5)}], None, "photo"),
+        ([1, 2], None, "not int"),
+        (iter([]), None, "no images"),
+    ],
+)
+def test_bad_images_are_named(images, reads, message):
+    with pytest.raises(UserError, match=message):
+        Adapter(model(), reads).adapt(images)

@@ -1,0 +1,167 @@
+"""timm's and transformers' models, made here with random weights. Their own libraries are the oracle."""
+
+import json
+import pickle
+import shutil
+import sys
+
+import huggingface_hub
+import onnxruntime
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from simulated_sites import CLASSES, command, files_in, read_rows, train
+from torch.testing import assert_close
+from torchvision.transforms.functional import normalize
+
+import mabn_fast
+from mabn_fast import adapt, export, predict
+from mabn_fast.errors import UserError
+
+
+def in_its_library(folder, files):
+    pictures = [Image.open(file) for file in files]
+    if "model_type" in json.loads((folder / "config.json").read_bytes()):
+        model = transformers.AutoModelForImageClassification.from_pretrained(folder)
+        images = transformers.AutoImageProcessor.from_pretrained(folder)(pictures, return_tensors="pt")
+        return model, images["pixel_values"], model(**images).logits
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    images = torch.stack([transform(picture) for picture in pictures])
+    return model, images, model(images)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    (root / "timm").mkdir()
+    save_file(timm.create_model("test_resnet", num_classes=3).state_dict(), root / "timm/model.safetensors")
+    steps = {"input_size": [3, 32, 32], "mean": [0.2, 0.3, 0.4], "std": [0.1] * 3, "crop_pct": 0.8}
+    config = {
+        "architecture": "test_resnet",
+        "num_classes": 3,
+        "label_names": CLASSES,
+        "pretrained_cfg": steps,
+    }
+    (root / "timm/config.json").write_text(json.dumps(config))
+    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
+    config = transformers.ResNetConfig(**sizes, id2label=dict(enumerate(CLASSES)))
+    for name, kind in ("transformers", "ResNetForImageClassification"), ("embedder", "ResNetModel"):
+        getattr(transformers, kind)(config).save_pretrained(root / name)
+        transformers.ConvNextImageProcessor(size={"shortest_edge": 24}).save_pretrained(root / name)
+    return root
+
+
+@pytest.fixture(autouse=True)
+def hub(models, tmp_path, monkeypatch):
+    """A simulated hub: a cache that holds the models as `someone/NAME`, and no network."""
+    for model in models.iterdir():
+        repository = tmp_path / "hub" / f"models--someone--{model.name}"
+        shutil.copytree(model, repository / "snapshots" / ("0" * 40))
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text("0" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_from_a_hub_id_to_an_export_that_the_library_loads(library, models, sites, tmp_path):
+    name, files = f"someone/{library}", files_in(sites / "new")
+    adapter = pickle.loads(pickle.dumps(mabn_fast.load(name, "cpu")))
+    model, images, unadapted = in_its_library(models / library, files)
+    assert type(adapter) is mabn_fast.Adapter and adapter.classes == CLASSES
+    assert_close(adapter.probabilities(files), unadapted.softmax(1))
+
+    assert command(adapt, name, sites / "new", "--method", "adabn", "--out", "site") == 0
+    assert command(predict, models / library, sites / "new", "--site", "site", "--out", "p.csv") == 0
+    for out in "adapted", "model.safetensors":
+        assert command(export, models / library, "--site", "site", "--out", out) == 0
+    adapted = model.train()(images)
+    adapted = getattr(adapted, "logits", adapted)
+    assert_close(in_its_library(tmp_path / "adapted", files)[2], adapted, atol=1e-4, rtol=1e-4)
+    confidences = [float(row["confidence"]) for row in read_rows("p.csv")]
+    assert confidences == pytest.approx(adapted.softmax(1).amax(1).tolist(), abs=1e-4)
+    model.load_state_dict(load_file("model.safetensors"), strict=True)
+    for file in tmp_path / "model.safetensors.json", *(tmp_path / "adapted").iterdir():
+        assert str(models).encode() not in file.read_bytes()
+    assert command(export, name, "--out", "adapted") == 2  # which is in use
+    assert command(export, models / library, "--out", models / library / "model.safetensors") == 2
+
+
+def test_onnx_gives_the_logits(models, sites):
+    assert command(export, "someone/transformers", "--out", "model.onnx") == 0
+    _, images, logits = in_its_library(models / "transformers", files_in(sites / "new"))
+    outputs = onnxruntime.InferenceSession("model.onnx").run(["outputs"], {"images": images.numpy()})
+    assert_close(torch.tensor(outputs[0]), logits)
+
+
+def test_an_embedder_adapts_and_has_no_classes(sites, capsys):
+    adapter = mabn_fast.load("someone/embedder", "cpu")
+    adapter.batch_size = 5
+    site = adapter.adapt(sites / "new", method="adabn")
+    assert adapter.outputs(sites / "new", site).pooler_output.shape == (12, 16, 1, 1)
+    assert command(predict, "someone/embedder", sites / "new", "--out", "p.csv") == 2
+    assert "not a classifier" in capsys.readouterr().err
+
+
+def test_timm_names_imagenets_classes(models, tmp_path):
+    folder = shutil.copytree(models / "timm", tmp_path / "imagenet")
+    save_file(timm.create_model("test_resnet").state_dict(), folder / "model.safetensors")
+    for tag, first in ("r160_in1k", "tench, Tinca tinca"), ("birds", "0"):
+        config = {"architecture": "test_resnet", "num_classes": 1000, "pretrained_cfg": {"tag": tag}}
+        (folder / "config.json").write_text(json.dumps(config))
+        assert mabn_fast.load(folder, "cpu").classes[0] == first
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_type": "own", "architectures": ["Own"]},
+        {"model_type": "own", "architectures": None},
+        {"architectures": ["pipeline"]},
+        {},
+    ],
+)
+def test_a_models_own_code_is_never_run(models, tmp_path, change):
+    folder = shutil.copytree(models / "transformers", tmp_path / "own")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    kinds = "AutoConfig", "AutoModel", "AutoModelForImageClassification", "AutoImageProcessor"
+    for name, more in ("config.json", change), ("preprocessor_config.json", {}):
+        config = json.loads((folder / name).read_bytes()) | {"auto_map": dict.fromkeys(kinds, "own.Own")}
+        (folder / name).write_text(json.dumps(config | more))
+    if change:
+        with pytest.raises(UserError, match="code"):
+            mabn_fast.load(folder, "cpu")
+    else:  # the library has this architecture itself
+        assert mabn_fast.load(folder, "cpu").classes == CLASSES
+    assert not (tmp_path / "ran").exists()
+
+
+def test_what_cannot_be_loaded(models, tmp_path, monkeypatch):
+    headless = shutil.copytree(models / "embedder", tmp_path / "headless")
+    shutil.copy(models / "transformers/config.json", headless)
+    for name, message in (
+        ("someone/absent", "no run folder, and no hub model"),
+        ("runs/absent", "not a run folder"),
+        ("headless", "lacks the weights of classifier"),
+    ):
+        with pytest.raises(UserError, match=message):
+            mabn_fast.load(name)
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(UserError, match="pip install timm"):
+        mabn_fast.load("someone/timm")
+
+
+def test_training_on_a_timm_backbone(models, sites, tmp_path):
+    flags = f"--backbone test_resnet --image-size 32 --weights {models}/timm/model.safetensors"
+    run = train(sites, tmp_path / "run", f"{flags} --joint-steps 1 --meta-steps 1 --refresh-batches 1")
+    assert command(export, run, "--out", "model.safetensors") == 0
+    model, adapter = timm.create_model("test_resnet", num_classes=3).eval(), mabn_fast.load(run, "cpu")
+    model.load_state_dict(load_file("model.safetensors"), strict=True)
+    x = torch.rand(2, 3, 32, 32)
+    normalised = normalize(x, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
+    assert_close(adapter.outputs(x), model(normalised))
