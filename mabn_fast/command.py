@@ -13,7 +13,7 @@ def exit_status(work: Callable[[], int | None]) -> int:
     """Run a command. A user's mistake gives its message and status 2, with no traceback."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
             return work() or 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

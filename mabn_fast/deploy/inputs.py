@@ -90,8 +90,10 @@ def _flattened(items: Iterable[Any], reader: Reader) -> Iterator[Source]:
     for item in items:
         if isinstance(item, str | os.PathLike):
             yield from list_files(item, reader)
-        elif isinstance(item, _PICTURES):
-            yield item if isinstance(item, PIL.Image.Image) else bytes(item)
+        elif isinstance(item, bytes | bytearray | memoryview):
+            yield bytes(item)
+        elif isinstance(item, PIL.Image.Image):
+            yield item
         elif isinstance(item, Tensor | np.ndarray):
             yield from _rows(item, reader)
         elif isinstance(item, Mapping):
@@ -124,7 +126,7 @@ def _rows(values: Tensor | np.ndarray, reader: Reader, is_batch: bool = False) -
             yield from values if values.ndim == 4 else [values]
             return
         # torch takes no negative strides, as of a flipped array, and warns of an array that is read-only.
-        values = torch.from_numpy(np.require(values, requirements="CW"))
+        values = torch.from_numpy(np.require(values, requirements=["C", "W"]))
     if not values.dim():
         raise UserError("A single number is not an image.")
     yield from [values] if reader.is_one(values) and not is_batch else values.unbind()
