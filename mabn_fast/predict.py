@@ -55,14 +55,14 @@ def _predict(
     if isinstance(served, Pretrained) and not served.classes:
         raise UserError(f"{model} is not a classifier. In Python, adapter.outputs() gives what it returns.")
 
-    groups: Iterable[predictions.Group]
+    groups: Iterable[predictions.SiteFiles]
     if each_site:
         sites = [item for given in images for item in list_sites(given, served.reader).items()]
         files = [name for _, names in sites for name in names]
         groups = predictions.each_site(adapter, sites, support, method)
     else:
         files = [name for given in images for name in list_files(given, served.reader)]
-        groups = [predictions.Group(files, None if site is None else adapter.load_site(site))]
+        groups = [predictions.SiteFiles(files, None if site is None else adapter.load_site(site))]
     path = check_destination(out, [*served.files, site, *images, *files])
     with Progress(console=Console(stderr=True)) as progress:
         advance = partial(progress.advance, progress.add_task("Predicting", total=len(files)))

@@ -15,7 +15,7 @@ from torch.utils.data import Dataset, IterableDataset
 from mabn_fast.data.dataset import some
 from mabn_fast.data.images import visible_files
 from mabn_fast.data.manifest import files_by_domain
-from mabn_fast.deploy.readers import Reader, Source
+from mabn_fast.deploy.readers import OneImage, Reader
 from mabn_fast.errors import UserError
 
 Item = TypeVar("Item")
@@ -24,7 +24,7 @@ _PICTURES = str, os.PathLike, bytes, bytearray, memoryview, PIL.Image.Image
 _IMAGE_KEYS = "pixel_values", "image", "images", "img"
 
 
-def each_image(images: Any, reader: Reader) -> Iterable[Source]:
+def each_image(images: Any, reader: Reader) -> Iterable[OneImage]:
     """In order. Streams, such as loaders and generators, are read as needed. The rest gives a list."""
     if isinstance(images, Dataset):
         items = images if isinstance(images, IterableDataset) else _by_index(images)
@@ -86,7 +86,7 @@ def list_sites(given: str, reader: Reader) -> Mapping[str, list[str]]:
     return sites
 
 
-def _flattened(items: Iterable[Any], reader: Reader) -> Iterator[Source]:
+def _flattened(items: Iterable[Any], reader: Reader) -> Iterator[OneImage]:
     for item in items:
         if isinstance(item, str | os.PathLike):
             yield from list_files(item, reader)
@@ -116,7 +116,7 @@ def _kind(item: Any) -> object:
     return "picture" if isinstance(item, _PICTURES) else (type(item), getattr(item, "ndim", 0))
 
 
-def _rows(values: Tensor | np.ndarray, reader: Reader, is_batch: bool = False) -> Iterator[Source]:
+def _rows(values: Tensor | np.ndarray, reader: Reader, is_batch: bool = False) -> Iterator[OneImage]:
     if isinstance(values, np.ndarray):
         if values.dtype.kind in "OU":  # a table's column of paths or of images
             yield from _flattened(values.flat, reader)

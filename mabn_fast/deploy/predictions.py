@@ -23,8 +23,8 @@ SUPPORT = 128  # for a model that brings no number of its own. More images take 
 _MOST_DECODERS = 8  # each may hold a full-size photo
 
 
-class Group(NamedTuple):
-    """Files that are predicted alike."""
+class SiteFiles(NamedTuple):
+    """Files that are predicted with one site, or with none."""
 
     files: list[str]
     site: Site | None
@@ -45,7 +45,7 @@ def adapt_to_files(
 
 def each_site(
     adapter: Adapter, sites: Iterable[tuple[str, list[str]]], support: int | None, method: str | None
-) -> Iterator[Group]:
+) -> Iterator[SiteFiles]:
     """Adapts to a site only when its turn comes, so that memory holds one."""
     advised = Counter[str]()
     for name, files in sites:
@@ -56,13 +56,13 @@ def each_site(
             print(
                 f"warning: {name}: {site.reason if site else 'Its images are unreadable.'}", file=sys.stderr
             )
-        yield Group(files, site, (as_text(name), advice))
+        yield SiteFiles(files, site, (as_text(name), advice))
     print("Advice on the sites:", ", ".join(f"{n:,} {word}" for word, n in advised.items()), file=sys.stderr)
 
 
 def write_predictions(
     adapter: Adapter,
-    groups: Iterable[Group],
+    groups: Iterable[SiteFiles],
     out: Path,
     more_columns: tuple[str, ...] = (),
     advance: Callable[[int], None] = lambda _: None,

@@ -13,7 +13,7 @@ from mabn_fast.data.preprocessing import Preprocessing, to_float
 from mabn_fast.data.readers import BandsOnDisk, resized
 from mabn_fast.errors import UserError
 
-Source = str | bytes | Image.Image | np.ndarray | Tensor  # one image. An array is [H, W] or [H, W, C]
+OneImage = str | bytes | Image.Image | np.ndarray | Tensor  # an array is [H, W] or [H, W, C]
 Preprocess = Callable[[Image.Image], Tensor]
 
 
@@ -34,7 +34,7 @@ class ModelReader:
             return tensor.dim() < 4
         return tensor.dim() == 1 or (tensor.dim() == self._axes and len(tensor) == self._channels)
 
-    def __call__(self, source: Source) -> Tensor:
+    def __call__(self, source: OneImage) -> Tensor:
         if isinstance(source, Tensor):
             if not self._is_pixels(source):
                 return _finite(source.detach())
@@ -67,7 +67,7 @@ class RunReader:
     def is_one(self, tensor: Tensor) -> bool:
         return tensor.dim() != 4
 
-    def __call__(self, source: Source) -> Tensor:
+    def __call__(self, source: OneImage) -> Tensor:
         size, channels = self.preprocessing.size, self.preprocessing.channels
         if isinstance(source, Tensor):
             return resized(self._checked(source)[None], size)[0].expand(channels, -1, -1)

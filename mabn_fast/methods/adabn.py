@@ -5,9 +5,7 @@ from torch import nn
 from mabn_fast.adaptation.adabn import adapt_domains
 from mabn_fast.data import Batch
 from mabn_fast.methods.base import Method
-from mabn_fast.methods.options import (
-    Options,
-)
+from mabn_fast.methods.options import Options
 from mabn_fast.methods.sessions import Adapted
 from mabn_fast.nn.norms import Norms
 

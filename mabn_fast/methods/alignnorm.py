@@ -12,9 +12,7 @@ from torch import Tensor
 from mabn_fast.data import Batch
 from mabn_fast.methods.base import Objective
 from mabn_fast.methods.coral import pairwise_distance
-from mabn_fast.methods.options import (
-    PenaltyOptions,
-)
+from mabn_fast.methods.options import PenaltyOptions
 from mabn_fast.methods.shared_norm import NormOptions, SharedNorm
 
 EPS = 1e-5

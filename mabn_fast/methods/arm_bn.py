@@ -6,9 +6,7 @@ from mabn_fast.adaptation.statistics import track_average, with_batch_statistics
 from mabn_fast.data import Batch
 from mabn_fast.methods.adabn import adabn
 from mabn_fast.methods.base import Method, Objective
-from mabn_fast.methods.options import (
-    DomainOptions,
-)
+from mabn_fast.methods.options import DomainOptions
 from mabn_fast.methods.sessions import Adapted
 from mabn_fast.nn.affine import affine_table
 

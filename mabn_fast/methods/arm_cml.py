@@ -5,9 +5,7 @@ from torch import Tensor, nn
 
 from mabn_fast.data import Batch
 from mabn_fast.methods.base import Method, Objective, Task
-from mabn_fast.methods.options import (
-    DomainOptions,
-)
+from mabn_fast.methods.options import DomainOptions
 from mabn_fast.methods.sessions import Adapted
 from mabn_fast.models.network import Network, first_convolution, widen_filters, with_input_channels
 

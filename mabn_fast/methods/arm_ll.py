@@ -6,9 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mabn_fast.data import Batch
 from mabn_fast.methods.base import Method, Objective, Task
-from mabn_fast.methods.options import (
-    DomainOptions,
-)
+from mabn_fast.methods.options import DomainOptions
 from mabn_fast.methods.sessions import Adapted
 from mabn_fast.models.network import Network
 from mabn_fast.nn.norms import Columns, folded_affine

@@ -4,9 +4,7 @@ from torch import Tensor
 
 from mabn_fast.data import Batch
 from mabn_fast.methods.base import Method, Objective
-from mabn_fast.methods.options import (
-    PenaltyOptions,
-)
+from mabn_fast.methods.options import PenaltyOptions
 
 
 class Coral(Method):

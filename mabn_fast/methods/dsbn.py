@@ -5,9 +5,7 @@ from torch import Tensor, nn
 
 from mabn_fast.data import Batch
 from mabn_fast.methods.base import Method, Objective, Task, one_domain
-from mabn_fast.methods.options import (
-    DomainOptions,
-)
+from mabn_fast.methods.options import DomainOptions
 from mabn_fast.methods.sessions import Adapted
 from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import affine_table

@@ -7,9 +7,7 @@ from mabn_fast.functional.statistics import domain_statistics
 from mabn_fast.methods.base import Task
 from mabn_fast.methods.dsbn import Dsbn
 from mabn_fast.methods.instance import with_instance_statistics
-from mabn_fast.methods.options import (
-    DomainOptions,
-)
+from mabn_fast.methods.options import DomainOptions
 from mabn_fast.models.network import Network
 from mabn_fast.nn.norms import Columns, joined
 

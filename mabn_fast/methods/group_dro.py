@@ -5,9 +5,7 @@ from torch import Tensor
 
 from mabn_fast.data import Batch
 from mabn_fast.methods.base import Method, Objective, Task, group_means
-from mabn_fast.methods.options import (
-    DomainOptions,
-)
+from mabn_fast.methods.options import DomainOptions
 from mabn_fast.models.network import Network
 
 STEP_SIZE = 0.01

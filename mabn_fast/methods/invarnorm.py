@@ -11,11 +11,7 @@ from torch import Tensor, nn
 
 from mabn_fast.data import Batch
 from mabn_fast.methods.base import Objective, Task
-from mabn_fast.methods.options import (
-    PenaltyOptions,
-    between,
-    option,
-)
+from mabn_fast.methods.options import PenaltyOptions, between, option
 from mabn_fast.methods.shared_norm import NormOptions, SharedNorm
 from mabn_fast.models.network import Network
 

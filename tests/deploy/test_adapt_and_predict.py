@@ -65,7 +65,7 @@ def test_unreadable_images_lose_no_other_row(trained, photos, capsys):
 def test_only_one_batch_is_decoded_ahead(adapter, photos, monkeypatch):
     read, decoded, seen = readers.read_image, [], []
     monkeypatch.setattr(readers, "read_image", lambda *args: decoded.append(1) or read(*args))
-    group = predictions.Group(list(map(str, files_in(photos))) * 2, None)
+    group = predictions.SiteFiles(list(map(str, files_in(photos))) * 2, None)
     predictions.write_predictions(
         adapter, [group], photos / "p.csv", advance=lambda _: seen.append(len(decoded))
     )
