@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -6,6 +8,8 @@ from mabn_fast.functional import plan
 from mabn_fast.kernels import native
 from mabn_fast.kernels.reference import REFERENCE
 from mabn_fast.kernels.selection import BACKENDS
+
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # on a GPU, fp32 is compared with fp32, in subprocesses too
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,5 +1,7 @@
 """One training step: every update's micro-batches, reduction and optimiser, with no host sync."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,9 @@ class Step:
     def __init__(self, stage: Stage, world: World, precision: Precision, micro_batch: int | None) -> None:
         self._updates, self._world, self._micro_batch = stage.updates, world, micro_batch
         self._bf16 = precision == "bf16"
+        device = world.device
+        if self._bf16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+            warnings.warn("This GPU has no bf16 arithmetic, so --precision bf16 will be slow.", stacklevel=2)
         self._parameters = list(stage.model.parameters())
         moments: Moments = {}
         self._optimizers = {update: Optimizer(update, moments) for update in dict.fromkeys(stage.updates)}

@@ -52,7 +52,7 @@ class Device(TorchDispatchMode):
         self.launches = Counter()  # so far, by operator
         self.graphs = []  # the same for each captured graph
         self.stream, self.capturing = None, None
-        self.arithmetic = set()  # cuDNN's setting at each fp32 convolution so far
+        self.allows_tf32 = set()  # cuDNN's setting at each fp32 convolution so far
         self._kernels = getattr(torch.ops, f"mabn_fast_{native.cpu().variant}")
 
     @classmethod
@@ -83,7 +83,7 @@ class Device(TorchDispatchMode):
         if target is not None:
             kwargs_held["device"] = "cpu" if self.has_values else "meta"
         if op is aten.convolution.default and args[0].dtype == torch.float32:
-            self.arithmetic.add(torch.backends.cudnn.conv.fp32_precision)
+            self.allows_tf32.add(torch.backends.cudnn.allow_tf32)
         kernel = op
         if op.namespace == "mabn_fast_cuda":
             kernel = getattr(self._kernels, op.overloadpacket.__name__).default

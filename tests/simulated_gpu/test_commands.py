@@ -1,8 +1,10 @@
 """The commands through the `cuda` path: graphed, eager and resumed runs agree, and agree with the CPU's."""
 
 import csv
+import io
 import json
 import signal
+from contextlib import redirect_stderr
 from unittest import mock
 
 import numpy as np
@@ -81,3 +83,16 @@ def test_train_adapt_and_predict_agree_with_the_cpu(data, tmp_path, method):
     with simulated_gpu() as gpu:
         torch.testing.assert_close(outcome("cuda"), expected, rtol=1e-3, atol=1e-4)
         assert gpu.launches["forward"] and len(expected[2]) == 12
+
+
+@pytest.mark.parametrize(("precision", "allows_tf32"), [("fp32", False), ("tf32", True)])
+def test_convolutions_use_tf32_only_on_request(data, tmp_path, precision, allows_tf32):
+    with simulated_gpu(values=False) as gpu:
+        trained(data, tmp_path / "run", f"--method erm --precision {precision} --device cuda")
+        assert gpu.allows_tf32 == {allows_tf32}
+
+
+def test_bf16_on_a_card_without_it_is_warned_of(data, tmp_path):
+    with simulated_gpu(values=False, capability=(7, 5)), redirect_stderr(io.StringIO()) as errors:
+        trained(data, tmp_path / "run", "--method erm --precision bf16 --device cuda")
+    assert "no bf16 arithmetic" in errors.getvalue()
