@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mabn_fast.engine.allocator import reuse_freed_memory
+from mabn_fast.engine.precision import arithmetic
 
 ROWS = []
 
@@ -38,14 +39,24 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _checks_without_tf32():
+    with arithmetic("fp32"):
+        yield
+
+
 @pytest.fixture
 def race(benchmark, device, quick):
     """race({"ours": f, ...}, rounds) gives each function's median seconds.
 
     They take turns, so that drift in the machine's speed falls on all alike. Each must have run once before.
+    On a GPU all of them get TF32, as their best user would allow.
     """
 
+    @arithmetic("tf32")
     def run(contenders, rounds):
+        for contender in contenders.values() if device.type == "cuda" else ():
+            contender()  # cuDNN searches anew for TF32
         seconds = {name: [] for name in contenders}
         first, *rest = contenders
 
@@ -96,15 +107,12 @@ def _seconds(function, device):
 
 
 def _table(config):
-    if config.getoption("--device") == "cpu":
-        info = Path("/proc/cpuinfo")
-        names = (
-            [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-        )
-        name = names[0].partition(": ")[2] if names else platform.machine()
-        hardware = f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    else:
-        hardware = torch.cuda.get_device_name(config.getoption("--device"))
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    name = names[0].partition(": ")[2] if names else platform.machine()
+    hardware = f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    if (device := config.getoption("--device")) != "cpu":
+        hardware = f"{torch.cuda.get_device_name(device)}, on {hardware}"
     warning = " (--quick: these figures mean nothing)" if config.getoption("--quick") else ""
     return [
         f"{hardware}, torch {torch.__version__}{warning}",

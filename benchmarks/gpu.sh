@@ -1,24 +1,26 @@
 #!/usr/bin/env bash
 # Builds, tests and benchmarks on a bare, offline GPU machine within 8 minutes.
 #
-#   benchmarks/gpu.sh [--cpu] [FOLDER]
+#   benchmarks/gpu.sh [--cpu] [--no-build] [FOLDER]
 #
 # The most important stages come first. Each adds a line to FOLDER/summary.md (runs/gpu by default)
 # and leaves its log and its table of ratios beside it, so a run that is cut short keeps its results.
 # --cpu rehearses the same stages with no GPU, at tiny sizes and with ten times the time.
+# --no-build keeps the libraries that are in mabn_fast/kernels. One build serves every supported torch.
 #
 # Needs python with torch, Triton, numpy and setuptools, and cmake, g++ and nvcc. Stages that need more
-# (pytest, pytest-benchmark, hypothesis, torchvision) are skipped without it, and say so.
+# (pytest, pytest-benchmark, hypothesis, torchvision, safetensors, rich) are skipped without it, and say so.
 # Exits with status 1 if a stage failed or ran out of time.
 set -uo pipefail
 
-device=cuda sizes=() patience=1 kernels="gpu_" layers="cuda or triton"
-if [[ ${1-} == --cpu ]]; then
-  device=cpu sizes=(--quick) patience=10 kernels="baseline and not large" layers="baseline"
+device=cuda sizes=() patience=1 builds=1 kernels="gpu_cuda" layers="cuda or triton"
+while [[ ${1-} == --cpu || ${1-} == --no-build ]]; do
+  [[ $1 == --cpu ]] && device=cpu sizes=(--quick) patience=10 kernels="baseline and not large" layers="baseline"
+  [[ $1 == --no-build ]] && builds=0
   shift
-fi
+done
 if [[ $# -gt 1 || ${1-} == -* ]]; then
-  echo "usage: $0 [--cpu] [FOLDER]" >&2
+  echo "usage: $0 [--cpu] [--no-build] [FOLDER]" >&2
   exit 2
 fi
 root=$(realpath "$(dirname "$0")/..")
@@ -54,11 +56,11 @@ stage() {
   echo "- $name: $verdict" | tee -a "$out/summary.md"
 }
 
-# measure NAME SECONDS TESTS...
+# [needs=MODULES] measure NAME SECONDS TESTS...
 measure() {
   local table=$out/$1.md
   rm -f "$table"
-  stage "$1" "$2" "pytest pytest_benchmark torchvision" \
+  stage "$1" "$2" "pytest pytest_benchmark torchvision safetensors ${needs-}" \
     python -m pytest -q "${@:3}" --device "$device" "${sizes[@]}" --ratios "$table"
   [[ ! -f $table ]] || { echo && cat "$table" && echo; } | tee -a "$out/summary.md"
 }
@@ -73,14 +75,23 @@ workers=()
 tests=(env OMP_NUM_THREADS=2 python -m pytest -q "${workers[@]}")
 
 echo "# $device, $(date -u '+%F %R') UTC" >"$out/summary.md"
-stage build 120 "torch setuptools" python setup.py build_ext --inplace
-stage info 90 torch python -m mabn_fast.info
-measure bandwidth 60 benchmarks/test_kernels.py -k bandwidth
-measure meta-step 120 benchmarks/test_meta_step.py
-stage kernel-tests 150 pytest "${tests[@]}" --noconftest tests/kernels -k "$kernels"
-stage graph-tests 60 "pytest hypothesis" "${tests[@]}" tests/engine/test_graphs.py
+if [[ $device == cuda ]]; then
+  export CUDAARCHS=${CUDAARCHS:-native} # several times quicker than a build for every card
+  # Triton needs no build, so its tests take the cores that the build leaves idle, and fill its cache.
+  (stage triton-tests 100 "pytest safetensors" "${tests[@]}" --noconftest tests/kernels -k gpu_triton; exit $status) &
+fi
+((builds)) && stage build 180 "torch setuptools" python setup.py build_ext --inplace
+[[ $device == cpu ]] || wait $! || status=1
+stage info 45 torch python -m mabn_fast.info
+measure bandwidth 40 benchmarks/test_kernels.py -k "bandwidth and native"
+measure meta-step 100 benchmarks/test_meta_step.py
+needs=rich measure train 120 benchmarks/test_train.py
+measure cpu-threads 75 benchmarks/test_threads.py
+stage kernel-tests 90 "pytest safetensors" "${tests[@]}" --noconftest tests/kernels -k "$kernels"
+stage graph-tests 60 "pytest hypothesis safetensors" "${tests[@]}" tests/engine/test_graphs.py
 measure bn-add-relu 60 benchmarks/test_kernels.py -k eager
-stage layer-tests 120 "pytest hypothesis" "${tests[@]}" tests/functional -k "$layers"
+[[ $device == cpu ]] || measure triton-bandwidth 60 benchmarks/test_kernels.py -k "bandwidth and triton"
+stage layer-tests 120 "pytest hypothesis safetensors" "${tests[@]}" tests/functional -k "$layers"
 measure models 180 benchmarks/test_drop_in.py benchmarks/test_many_domains.py
 measure compiled 180 benchmarks/test_kernels.py -k compiled
 echo "Results are in $out"

@@ -61,10 +61,10 @@ def our_step(device, layout, quick):
             self_supervised(run(tables, support), targets), tables, create_graph=True
         )
         adapted = tables - INNER_LR * inner
-        # Half of the query at a time, as methods/mabn.py does.
+        passes = 2 if device.type == "cpu" else 1  # over the query, as in methods/mabn.py
         outer = sum(
-            torch.autograd.grad(F.cross_entropy(run(adapted, x), y) / 2, adapted)[0]
-            for x, y in zip(query.chunk(2), labels.chunk(2), strict=True)
+            torch.autograd.grad(F.cross_entropy(run(adapted, x), y) / passes, adapted)[0]
+            for x, y in zip(query.chunk(passes), labels.chunk(passes), strict=True)
         )
         return torch.autograd.grad(adapted, tables, outer)[0].flatten()
 

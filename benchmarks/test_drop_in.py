@@ -32,7 +32,7 @@ def test_speed(race, record, device, quick, mode, layout, batch):
     x = images(min(batch, 2), 64, device, layout) if quick else images(batch, 224, device, layout)
     model = prepared(mode, device, layout)
     steps = {"ours": stepper(mabn_fast.convert(model), x), "stock": stepper(model, x)}
-    assert_same(steps["ours"](), steps["stock"](), 0.1 if device.type == "cuda" else 0.03)
+    assert_same(steps["ours"](), steps["stock"](), 0.03)
     seconds = race(steps, rounds=9 if batch == 1 else 3)
     ratio = seconds["stock"] / seconds["ours"]
     record(f"Converted ResNet-50, {mode}, {layout}, batch {batch}", f"{ratio:.2f}x stock", listed(seconds))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from common import LAYOUTS, assert_same, listed
 
+from mabn_fast.engine.precision import arithmetic
 from mabn_fast.functional import frozen_batch_norm
 from mabn_fast.kernels.interface import Normaliser, Problem
 from mabn_fast.kernels.reference import REFERENCE
@@ -111,7 +112,8 @@ def test_batch_norm_add_relu(race, record, backend, device, quick, rival):
         for layout in LAYOUTS
     }
     expected = sweep(eager, layers["NCHW"])
-    with torch._dynamo.config.patch(recompile_limit=64):
+    # Nothing here uses TF32, but the compiler would start again when `race` allows it.
+    with torch._dynamo.config.patch(recompile_limit=64), arithmetic("tf32"):
         for contender in contenders.values():
             for ours, theirs in zip(contender(), expected, strict=True):
                 assert_same(ours, theirs, 1e-2)

@@ -36,7 +36,7 @@ def test_adaptation(race, record, device, quick):
 
     with Convolutions() as floor:
         gradients = tabled()
-    assert_same(gradients, loop(), 0.1 if device.type == "cuda" else 0.03)
+    assert_same(gradients, loop(), 0.03)
     seconds = race({"ours": tabled, "stock loop": loop, "convolutions": floor}, rounds=2)
     ours = seconds["ours"]
     ratios = f"{seconds['stock loop'] / ours:.2f}x stock; {ours / seconds['convolutions']:.2f} of its floor"

@@ -58,6 +58,8 @@ def test_on_a_cpu(race, record, device, quick):
 def test_in_bf16(race, record, device, quick):
     if device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported():
         pytest.skip("this CPU has no bf16 arithmetic")
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bf16 arithmetic")
     full = our_step(device, "channels-last", quick)
     half = torch.autocast(device.type, torch.bfloat16)(full)
     stock_half = torch.autocast(device.type, torch.bfloat16)(stock_step(device, "channels-last", quick))
@@ -65,8 +67,9 @@ def test_in_bf16(race, record, device, quick):
     ours, theirs = (float((step() - exact).norm() / exact.norm()) for step in (half, stock_half))
     assert ours < 1.5 * theirs
     seconds = race({"bf16": half, "fp32": full}, rounds=2)
+    wide = "TF32" if device.type == "cuda" else "fp32"
     detail = f"{listed(seconds)}; gradient error {ours:.1%}, stock bf16's {theirs:.1%}"
-    record(f"{WORK} in bf16", f"{seconds['fp32'] / seconds['bf16']:.2f}x our fp32", detail)
+    record(f"{WORK} in bf16", f"{seconds['fp32'] / seconds['bf16']:.2f}x our {wide}", detail)
 
 
 def test_on_a_gpu(race, record, device, quick):
@@ -79,12 +82,13 @@ def test_on_a_gpu(race, record, device, quick):
         step()  # cuDNN's search takes memory of its own
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        assert_same(gradient, step(), 3 * TOLERANCE)  # convolutions are in TF32
+        assert_same(gradient, step(), TOLERANCE)
         peaks[name] = torch.cuda.max_memory_allocated(device) - before
-    graphed = {f"{name} graphed": Graphed(step, device=device) for name, step in steps.items()}
-    for name, step in steps.items():
-        assert_same(graphed[f"{name} graphed"](), step(), TOLERANCE)
+    for step in steps.values():
+        assert_same(Graphed(step, device=device)(), gradient, TOLERANCE)
 
+    # New graphs, as one keeps the arithmetic that it was captured with.
+    graphed = {f"{name} graphed": Graphed(step, device=device) for name, step in steps.items()}
     seconds = race(graphed | steps, rounds=10)
     eager, replayed = (
         min(seconds[f"stock {layout}{form}"] for layout in LAYOUTS) for form in ("", " graphed")
