@@ -76,7 +76,7 @@ def twin(model: Model) -> Model:
 
 def _class_for(module: nn.Module) -> type[Any]:
     """A parametrised module has a class to itself, which torch edits as parametrisations come and go."""
-    kind = type(module)
+    kind: Any = type(module)
     return type(kind)(kind.__name__, kind.__bases__, dict(vars(kind))) if is_parametrized(module) else kind
 
 

@@ -9,6 +9,7 @@ import inspect
 import itertools
 import linecache
 import random
+import re
 import sys
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -141,20 +142,23 @@ def derivatives(y, leaves, cotangents, batched=False, for_a_third=False):
     return [*(g[0] if batched else g for g in alone), *first, *second]
 
 
-def draw_convolution(draw):
-    """A layer, and the shape of an input: half of them fit our kernels, or nearly."""
-    if draw.random() < 0.5:
+# Channels in and out, and sides of the input. The first is for any geometry, the rest fit our kernels.
+SCALES = [((4, 6), (5, 6, 8)), ((32, 32), (11, 12)), ((64, 96), (9, 9, 10)), ((256, 256), (3, 4))]
+# A fault may need one value of each of these at once, which chance alone would seldom bring together.
+CELLS = list(itertools.product(SCALES, [torch.float32, torch.float64], [True, False], [True, True, False]))
+
+
+def draw_convolution(draw, channels, sides):
+    """A layer, and the shape of one image."""
+    if channels[0] < 32:
         axes, groups = draw.one(1, 2, 2, 3), draw.one(1, 2)
-        channels, size = (4, 6), draw.each(axes, 5, 6, 8)
         geometry = [draw.each(axes, *options) for options in ((1, 2, 3), (1, 2, 3), (0, 1, 2), (1, 2))]
     else:
         axes, groups = 2, 1
-        channels, sides = draw.one(((32, 32), (6, 12)), ((64, 96), (9, 13)), ((256, 256), (3, 4)))
-        size = draw.each(2, *sides)
         anything = draw.each(2, 1, 2, 3), draw.each(2, 1, 2), draw.each(2, 0, 1)
-        geometry = *draw.one((3, 1, 1), (3, 1, 1), (3, 2, 1), anything), 1
+        geometry = *draw.one((3, 1, 1), (3, 1, 1), (3, 2, 1), (3, 2, 1), anything), 1
     layer = getattr(nn, f"Conv{axes}d")(*channels, *geometry, groups, bias=draw.one(False, True))
-    return layer, (*draw.one((), (1,), (1,), (1,), (2,), (3,), (3,)), channels[0], *size)
+    return layer, (channels[0], *draw.each(axes, *sides))
 
 
 def test_convolutions(monkeypatch):
@@ -166,21 +170,28 @@ def test_convolutions(monkeypatch):
 
     seen, choose, variants = set(), native.Cpu.convolution, native.instruction_sets()
     layouts, batches = ["NCHW", "channels last"], ["one image", "several"]
+    fewest = kernels._FEWEST_PRODUCTS
     monkeypatch.setattr(native.Cpu, "convolution", spy)
     with reaching_every_line(
         convolution, kernels.Stock, kernels.Kernels, kernels.Winograd, kernels.Sparse, kernels.fastest
     ):
-        for seed in range(130):
-            draw, backend = Draw(seed), native.load("cpu", variants[seed % len(variants)])
+        for seed, (scale, dtype, is_one_image, is_trained) in enumerate(CELLS * 3):
+            draw, backend = Draw(seed), native.load("cpu", random.Random(-seed).choice(variants))
             monkeypatch.setattr(plan, "backend_for", lambda _, backend=backend: backend)
-            layer, shape = draw_convolution(draw)
-            dtype, is_cast = draw.one(
-                *[(torch.float32, False), (torch.float64, False)] * 4, (torch.float32, True)
-            )
-            model = nn.Sequential(draw.fill(layer, dtype), draw.one(PassOn(), PassOn(), nn.Identity()))
+            layer, image = draw_convolution(draw, *scale)
+            # The middle sizes stand in for large ones, which would take too long in float64.
+            monkeypatch.setattr(kernels, "_FEWEST_PRODUCTS", fewest if layer.in_channels == 256 else 0)
+            draw.fill(layer, dtype).weight.requires_grad_(is_trained)
+            model = nn.Sequential(layer, draw.one(PassOn(), PassOn(), nn.Identity()))
+            batch = (1,) if is_one_image else draw.one((), (2,), (3,), (3,))
+            is_cast = dtype == torch.float32 and layer.in_channels <= 32 and draw.random() < 0.25
             context = partial(torch.autocast, "cpu", enabled=is_cast)
-            result = torch.bfloat16 if is_cast else dtype
-            draw.compare(model, [draw.tensor(shape, dtype)], result, context=context)
+            x = draw.tensor((*batch, *image), dtype)
+            try:
+                draw.compare(model, [x], torch.bfloat16 if is_cast else dtype, context=context)
+            except RuntimeError as error:  # torch itself refuses a few permuted weights
+                with pytest.raises(RuntimeError, match=re.escape(str(error))):
+                    model(x).sum().backward()
     traits = torch.float32, torch.float64, *layouts, *batches
     assert seen == set(itertools.product(["Stock", "Sparse", "Winograd3", "Winograd4"], traits))
 
