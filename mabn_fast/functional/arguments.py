@@ -1,6 +1,7 @@
 """Checks the public functions' arguments, and brings them into the form that the kernels take."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -81,9 +82,8 @@ def prefers_channels_last(x: Tensor) -> bool:
     return bool(math.prod(x.shape[2:]) == 1 or (x.stride(1) == 1 and x.shape[1] > 1))
 
 
-def has_channels_last_strides(x: Tensor) -> bool:
-    """Whether torch's own layers would give channels-last results for x."""
-    shape, strides = x.shape, x.stride()
+def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether torch's own layers would give channels-last results for such a tensor."""
     if len(shape) not in (4, 5) or strides[1] == 0:
         return False
     span = 0  # of the axes further in

@@ -6,13 +6,14 @@ for a frozen weight, and compute no gradient for it at the second order.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mabn_fast.functional import plan
-from mabn_fast.functional.arguments import has_channels_last_strides, is_plain
+from mabn_fast.functional.arguments import is_channels_last, is_plain
 from mabn_fast.functional.modes import is_eager
 from mabn_fast.kernels.convolution import Kernels, Stock
 from mabn_fast.kernels.interface import MaybeTensor
@@ -30,31 +31,39 @@ def convolution(
     groups: int = 1,
     exact_zeros: bool = True,
 ) -> Tensor:
-    """`conv1d`, `conv2d` or `conv3d`. Without `exact_zeros`, a sum of zeros may hold rounding error."""
+    """`conv1d` to `conv3d`, in eager calls only. Without `exact_zeros`, a sum of zeros may not be 0."""
     axes = len(weight.shape) - 2  # the weight may be a stand-in without `dim`, as for per-sample gradients
-    options: Any = *(_each_axis(option, axes) for option in (stride, padding, dilation)), groups
-    tensors = (x, weight) if bias is None else (x, weight, bias)
-    if not (is_eager() and all(map(is_plain, tensors)) and x.dim() == weight.dim()):
+    options = _each_axis(stride, axes), _each_axis(padding, axes), _each_axis(dilation, axes), groups
+    is_ours = is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias))
+    if not (is_ours and x.dim() == axes + 2):
         return getattr(torch, f"conv{axes}d")(x, weight, bias, *options)
 
-    stock = Stock(x.shape, x.stride(), weight.shape, weight.stride(), *options)
+    device, dtype = x.device, x.dtype
+    stock, channels_last = _geometry(x.shape, x.stride(), weight.shape, weight.stride(), *options)
     kernels: Kernels | Stock = stock
-    is_cast = x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    is_alike = all((t.dtype, t.device) == (x.dtype, x.device) for t in tensors)
-    if is_alike and not (is_cast or x.is_meta) and (bias is None or bias.shape == weight.shape[:1]):
-        channels_last = has_channels_last_strides(x) or has_channels_last_strides(weight)  # as torch decides
-        kernels = plan.backend_for(x.device).convolution(stock, x.dtype, channels_last, exact_zeros)
+    is_cast = dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(device.type)
+    is_alike = (weight.dtype, weight.device) == (dtype, device) and (
+        bias is None or (bias.dtype, bias.device, bias.shape) == (dtype, device, weight.shape[:1])
+    )
+    if is_alike and not (is_cast or x.is_meta):
+        kernels = plan.backend_for(device).convolution(stock, dtype, channels_last, exact_zeros)
     if isinstance(kernels, Stock) and (weight.requires_grad or not plan.records_gradient(x)):
         return stock.convolve(x, weight, bias)  # our autograd would save nothing
     if is_cast:  # here, so that the backward pass has the same weight
-        dtype = torch.get_autocast_dtype(x.device.type)
+        dtype = torch.get_autocast_dtype(device.type)
         x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     return _gradient_in(DY, x, weight, None, bias, kernels)
 
 
 def _each_axis(option: Any, axes: int) -> tuple[int, ...]:
-    values = tuple(option) if isinstance(option, tuple | list) else (option,)
+    values = tuple(option) if isinstance(option, (tuple, list)) else (option,)
     return values * axes if len(values) == 1 else values
+
+
+@lru_cache(maxsize=4096)
+def _geometry(*fields: Any) -> tuple[Stock, bool]:
+    """With whether torch's result would be channels-last. Cached, as a small layer is bound by Python."""
+    return Stock(*fields), is_channels_last(*fields[:2]) or is_channels_last(*fields[2:4])
 
 
 def _gradient_in(missing: int, *inputs: Any) -> Tensor:

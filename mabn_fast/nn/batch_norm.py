@@ -10,7 +10,7 @@ from mabn_fast.functional.arguments import (
     DTYPES,
     add_and_activate,
     can_fuse,
-    has_channels_last_strides,
+    is_channels_last,
 )
 from mabn_fast.functional.modes import current_checkpoint, is_eager, is_transformed
 from mabn_fast.functional.plan import Plan
@@ -129,7 +129,7 @@ def _direct_plan(
 
 def _in_output_layout(x: Tensor) -> Tensor:
     """The kernels keep their input's layout. This gives torch's, on which a later `view` may rely."""
-    return x if x.is_contiguous() or has_channels_last_strides(x) else x.contiguous()
+    return x if x.is_contiguous() or is_channels_last(x.shape, x.stride()) else x.contiguous()
 
 
 class FusedBatchNorm1d(FusedBatchNorm, nn.BatchNorm1d):

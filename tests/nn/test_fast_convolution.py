@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torchvision.models import resnet
 
 from mabn_fast import convert
-from mabn_fast.functional.arguments import has_channels_last_strides
+from mabn_fast.functional.arguments import is_channels_last
 from mabn_fast.kernels import convolution, native
 
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
@@ -111,7 +111,7 @@ def test_what_torch_refuses_is_refused(layers, options):
 def test_layouts_are_told_apart_as_torch_does(data, shape):
     x = torch.empty_permuted(shape, data.draw(st.permutations(range(len(shape)))))
     x = x[..., :: data.draw(st.integers(1, 2))]
-    assert has_channels_last_strides(x) == (suggest_memory_format(x) != torch.contiguous_format)
+    assert is_channels_last(x.shape, x.stride()) == (suggest_memory_format(x) != torch.contiguous_format)
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -1,6 +1,6 @@
 """Which modules a chain may stand in for: those of known classes, while nobody watches their calls."""
 
-from typing import Any, TypeGuard
+from typing import Any, Literal, TypeGuard
 
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -38,20 +38,21 @@ def is_watched(module: nn.Module) -> bool:
     )
 
 
-def is_convolution(module: Any) -> bool:
-    methods = CONVOLUTIONS.get(type(module))
-    return (
-        methods is not None
-        and methods == (type(module).forward, getattr(module._conv_forward, "__func__", None))
-        and module.padding_mode == "zeros"
-        and not isinstance(module.padding, str)
-        and not is_watched(module)
-    )
-
-
-def is_pool(module: Any) -> bool:
-    is_stock = type(module) in POOLS and POOLS[type(module)] is type(module).forward
-    return is_stock and not module.return_indices and not is_watched(module)
+def role(module: Any) -> Literal["convolution", "norm", "pool", "sequence", "identity"] | None:
+    """What a chain may take a module for, as it now stands. None if it has to be called."""
+    kind = type(module)
+    if kind in CONVOLUTIONS:
+        is_stock = CONVOLUTIONS[kind] == (kind.forward, getattr(module._conv_forward, "__func__", None))
+        pads_as_ours = module.padding_mode == "zeros" and not isinstance(module.padding, str)
+        return "convolution" if is_stock and pads_as_ours and not is_watched(module) else None
+    if is_fused_norm(module):
+        return "norm"
+    if kind in POOLS:
+        is_stock = POOLS[kind] is kind.forward
+        return "pool" if is_stock and not module.return_indices and not is_watched(module) else None
+    if kind is nn.Identity or is_sequence(module):
+        return None if is_watched(module) else "identity" if kind is nn.Identity else "sequence"
+    return None
 
 
 def is_norm(module: Any) -> bool:

@@ -18,26 +18,25 @@ class Steps:
 
     def _mabn_feed(self, module: Any, value: Any) -> Any:
         """`module(value)`, left as a chain where a later layer might join it."""
-        if not isinstance(value, Chain | Tensor):
-            return module(value)
-        if layers.is_sequence(module) and isinstance(module, FusedSequence) and not layers.is_watched(module):
+        role = layers.role(module) if isinstance(value, (Chain, Tensor)) else None
+        if role == "sequence" and isinstance(module, FusedSequence):
             return module._mabn_feed_all(value)
-        if type(module) is nn.Identity and not layers.is_watched(module):
+        if role == "identity":
             return value
         if isinstance(value, Chain):
-            if value.norm is not None and (activation := fusable_kind(module)):
+            if value.norm is None and role == "norm":
+                value.norm, value.meets_norm = module, True
+                return value
+            if value.norm is None:
+                value.meets_norm = layers.is_norm(module)
+            elif activation := fusable_kind(module):
                 return value.run(activation)
-            if value.norm is None and layers.is_norm(module):
-                value.meets_norm = True
-                if layers.is_fused_norm(module):
-                    value.norm = module
-                    return value
             value = value.run()
-        if layers.is_fused_norm(module):
+        if role == "norm":
             return Chain(value, norm=module)
-        if self._mabn_convolves and is_eager() and layers.is_convolution(module):
+        if role == "convolution" and self._mabn_convolves and is_eager():
             return Chain(value, conv=module)
-        if layers.is_pool(module) and is_eager():
+        if role == "pool" and is_eager():
             options = module.kernel_size, module.stride, module.padding, module.dilation, module.ceil_mode
             return max_pool2d(value, *options)
         return module(value)
