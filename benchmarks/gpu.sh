@@ -78,7 +78,7 @@ echo "# $device, $(date -u '+%F %R') UTC" >"$out/summary.md"
 if [[ $device == cuda ]]; then
   export CUDAARCHS=${CUDAARCHS:-native} # several times quicker than a build for every card
   # Triton needs no build, so its tests take the cores that the build leaves idle, and fill its cache.
-  (stage triton-tests 100 "pytest safetensors" "${tests[@]}" --noconftest tests/kernels -k gpu_triton; exit $status) &
+  (stage triton-tests 100 "pytest hypothesis safetensors" "${tests[@]}" tests/kernels -k gpu_triton; exit $status) &
 fi
 ((builds)) && stage build 180 "torch setuptools" python setup.py build_ext --inplace
 [[ $device == cpu ]] || wait $! || status=1
@@ -87,7 +87,7 @@ measure bandwidth 40 benchmarks/test_kernels.py -k "bandwidth and native"
 measure meta-step 100 benchmarks/test_meta_step.py
 needs=rich measure train 120 benchmarks/test_train.py
 measure cpu-threads 75 benchmarks/test_threads.py
-stage kernel-tests 90 "pytest safetensors" "${tests[@]}" --noconftest tests/kernels -k "$kernels"
+stage kernel-tests 90 "pytest hypothesis safetensors" "${tests[@]}" tests/kernels -k "$kernels"
 stage graph-tests 60 "pytest hypothesis safetensors" "${tests[@]}" tests/engine/test_graphs.py
 measure bn-add-relu 60 benchmarks/test_kernels.py -k eager
 [[ $device == cpu ]] || measure triton-bandwidth 60 benchmarks/test_kernels.py -k "bandwidth and triton"
