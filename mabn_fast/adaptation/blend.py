@@ -1,44 +1,64 @@
-"""The default adaptation: each batch norm moves toward the site's statistics as far as the evidence goes."""
+"""The default adaptation: each batch norm moves toward the site's statistics as far as the evidence goes.
+
+    weight = gap / (gap + caution * spread)        caution = (1 - depth)^2 + 1 / images
+
+`gap` is the distance from the stored statistics to the site's, and `spread` that between the site's images.
+A network has learned to ignore what varies from image to image, and its later layers do the ignoring. So an
+early gap counts only if it stands out from the spread, and a late one if it stands out from sampling noise.
+"""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from mabn_fast.adaptation.guard import FEWEST
+from mabn_fast.adaptation.guard import Guard
 from mabn_fast.adaptation.moments import Moments
 from mabn_fast.adaptation.outcome import Adaptation
-from mabn_fast.adaptation.screening import Screening
 from mabn_fast.nn.norms import Columns, Norms, Pair, joined
 
 
 @torch.no_grad()
 def adapt(norms: Norms, batches: Iterable[Tensor]) -> Adaptation:
-    """One pass, in which each norm sees the images as the norms before it have corrected them."""
+    """The blend if the guard advises it, or else the model's own gamma and beta."""
     own = norms.table() if norms else torch.empty(2, 0)
     own = own.to(torch.promote_types(own.dtype, torch.float32))
-    moments = {i: Moments(norm) for i, norm in enumerate(norms) if norm.stored}
-    if not moments:
+    if not any(norm.stored for norm in norms):
         return Adaptation(own, "unneeded", "The model has no batch statistics, so there is nothing to adapt.")
+    guard = Guard(norms)
+    table = blended_table(norms, guard.watch(batches)).to(own.dtype)
+    advice, reason = guard.verdict()
+    if advice == "use" and not table.isfinite().all():
+        advice, reason = "unusable", "The model's activations overflow on some of these images."
+    return Adaptation(table if advice == "use" else own, advice, reason)
+
+
+@torch.no_grad()
+def blended_table(norms: Norms, batches: Iterable[Tensor]) -> Tensor:
+    """One pass, in which each norm sees the images as the norms before it have corrected them."""
+    sites = {i: Moments(norm) for i, norm in enumerate(norms) if norm.stored}
+    depths = {i: place / max(len(sites) - 1, 1) for place, i in enumerate(sites)}
     affines = [norm.affine for norm in norms]
 
     def columns(i: int, x: Tensor) -> Columns:
-        if i in moments and x.numel():
-            moments[i].add(x)
-            affines[i] = blended(norms[i].affine, moments[i])
+        if i in sites and x.numel():
+            sites[i].add(x)
+            affines[i] = _blended(norms[i].affine, sites[i], depths[i])
         return Columns(*affines[i])
 
-    screening = Screening()
     with norms.lend(columns):
-        for images in screening.usable(batches):
+        for images in batches:
             norms.model(images)
-    if objection := screening.objection(FEWEST):
-        return Adaptation(own, "unusable", objection)
-    return Adaptation(joined(affines).to(own.dtype), "use", f"Adapted to {screening.passed} images.")
+    return joined(affines)
 
 
-def blended(affine: Pair, site: Moments) -> Pair:
+def _blended(affine: Pair, site: Moments, depth: float) -> Pair:
     """The gamma and beta that do, with the stored statistics, what `affine` does with the blended ones."""
-    weight = (site.gap / (site.gap + site.spread)).nan_to_num()
-    gamma = affine[0] * (1 + weight * (site.variance - 1)).rsqrt()
+    if site.count < 2:  # one image has no spread
+        return affine
+    gap, variance, caution = site.gap, site.variance, (1 - depth) ** 2 + 1 / site.count
+    weight = (gap / (gap + caution * site.spread)).nan_to_num()
+    # A channel that has lost variance may have lost its signal, as under blur, so amplifying is warier.
+    variance = 1 + torch.where(variance < 1, weight.square(), weight) * (variance - 1)
+    gamma = affine[0] * variance.rsqrt()
     return gamma, affine[1] - gamma * weight * site.mean

@@ -43,12 +43,21 @@ class Moments:
         return self.average[1].square() + self.scatter.sum(0) + self.floor
 
     @property
+    def noise(self) -> Tensor:
+        """[2]: the squared errors that sampling leaves in the average mean and deviation."""
+        return self.scatter.mean(1) / max(self.count - 1, 1)
+
+    @property
+    def mean_gap(self) -> Tensor:
+        """The squared distance from the stored mean, less what sampling alone would add."""
+        return self.mean.square().mean() - self.noise[0]
+
+    @property
     def gap(self) -> Tensor:
-        """The squared Wasserstein distance from the stored statistics, less what sampling alone would add."""
-        distance = self.mean.square() + (self.variance.sqrt() - 1).square()
-        return (distance - self.scatter.sum(0) / max(self.count - 1, 1)).mean().clamp(min=0)
+        """The same for the mean and the deviation together: a squared Wasserstein distance."""
+        return (self.mean_gap + (self.variance.sqrt() - 1).square().mean() - self.noise[1]).clamp(min=0)
 
     @property
     def spread(self) -> Tensor:
-        """The same distance between one image and the average image, in units of the site's variance."""
-        return (self.scatter.sum(0) / self.variance.clamp(min=1e-12)).mean()
+        """That distance between one image and the average image, in units of the site's variance."""
+        return (self.scatter.sum(0) / self.variance).nan_to_num().mean()
