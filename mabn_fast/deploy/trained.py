@@ -50,7 +50,7 @@ class TrainedRun(Served):
             return super().adapt(model, images, size, method)
         pixels = torch.stack(list(images)).to(self._like.device)
         support = Batch(unlabeled(pixels[None], self.seed), self.preprocessing)
-        advice, reason = guard.advise(model.norms, support.plain().split(size), fewest=2)
+        advice, reason = guard.advise(model.norms, support.plain().split(size), fewest=2, negligible=0)
         if advice != "use" and method is None:
             return {"table": model.norms.table()} if model.serves_tables else {}, advice, reason
         if advice == "use" and (caution := model.caution(support)):
