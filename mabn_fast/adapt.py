@@ -7,7 +7,7 @@ import tyro
 from mabn_fast.command import exit_status
 from mabn_fast.data.dataset import counted
 from mabn_fast.deploy.destination import check_destination
-from mabn_fast.deploy.inputs import list_files
+from mabn_fast.deploy.listing import list_files
 from mabn_fast.deploy.loading import load
 from mabn_fast.deploy.predictions import adapt_to_files
 from mabn_fast.engine.precision import arithmetic

@@ -12,7 +12,7 @@ from mabn_fast.command import exit_status
 from mabn_fast.data.dataset import counted
 from mabn_fast.deploy import predictions
 from mabn_fast.deploy.destination import check_destination
-from mabn_fast.deploy.inputs import list_files, list_sites
+from mabn_fast.deploy.listing import list_files, list_sites
 from mabn_fast.deploy.loading import load
 from mabn_fast.deploy.pretrained import Pretrained
 from mabn_fast.engine.allocator import reuse_freed_memory

@@ -43,6 +43,8 @@ class TentStream:
             logits = logits_of(self.norms.model(images))
         if logits is None or logits.shape[1] < 2:
             raise UserError("TENT lowers the entropy of class scores, and this model returns none.")
+        if not logits.requires_grad:
+            raise UserError("TENT needs gradients, and this model's scores have none for its norms.")
         entropy = -(logits.softmax(1) * logits.log_softmax(1)).sum(1).mean()
         (self.tables.grad,) = torch.autograd.grad(entropy, self.tables)
         self.optimizer.step()

@@ -49,7 +49,7 @@ def files_by_domain(manifest: Path, needs_domains: bool) -> dict[str, list[str]]
     """A manifest's files, which need no labels. Without `needs_domains`, they are one domain."""
     columns, rows = _read(manifest, ("path", "domain") if needs_domains else ("path",))
     domains, files = columns.get("domain", [""] * len(rows)), defaultdict(list)
-    for domain, name in zip(domains, _locate(columns["path"], rows, manifest), strict=True):
+    for domain, name in zip(domains, _locate(columns["path"], rows, manifest, must_exist=False), strict=True):
         files[clean_name(domain)].append(os.path.join(os.path.dirname(manifest), name))
     return files
 
@@ -137,7 +137,7 @@ def _read_columns(manifest: Path, required: tuple[str, ...], optional: tuple[str
     return {name: column.tolist() for name, column in table.items()}, table.index.tolist()
 
 
-def _locate(paths: list[str], rows: list[int], manifest: Path) -> list[str]:
+def _locate(paths: list[str], rows: list[int], manifest: Path, must_exist: bool = True) -> list[str]:
     """Each path as it is spelt on disk, relative to the manifest's folder where it lies inside."""
     root = os.path.join(os.path.abspath(manifest.parent), "")
     files = []
@@ -147,8 +147,8 @@ def _locate(paths: list[str], rows: list[int], manifest: Path) -> list[str]:
             plain = os.path.normpath(plain)
         spellings = (plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
         found = next((name for name in spellings if os.path.isfile(os.path.join(root, name))), None)
-        if found is None:
+        if found is None and must_exist:
             where = "" if os.path.isabs(plain) else f" Paths are relative to the manifest's folder, {root}"
             raise UserError(f"{manifest}, row {row}: there is no file '{path}'.{where}")
-        files.append(found.removeprefix(root))
+        files.append((found or plain).removeprefix(root))
     return files

@@ -1,10 +1,8 @@
 """A model in use: adapting it to a site, and predicting."""
 
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain, islice, repeat
+from itertools import chain, groupby, islice, repeat
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -12,9 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-import mabn_fast
 from mabn_fast.adaptation.logits import logits_of
 from mabn_fast.deploy.inputs import draw, each_image
+from mabn_fast.deploy.modes import own_modes
 from mabn_fast.deploy.outputs import joined, tensors_in
 from mabn_fast.deploy.readers import Preprocess
 from mabn_fast.deploy.served import Served, Tensors, copied
@@ -102,7 +100,7 @@ class Adapter:
 
         with self.served.borrowed() as model:
             tensors, advice, reason = self.served.adapt(model, counted(), self.batch_size, method)
-        self._require(all(t.isfinite().all() for t in tensors.values()), "Adapting {} gave")
+        self._require_finite(tensors, "Adapting {} gave")
         tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
         return Site(tensors, self.served.identity, support, advice, reason, method)
 
@@ -145,7 +143,8 @@ class Adapter:
         parts = []
         with own_modes():
             for outputs, count in self._each_batch(images, site):
-                scores = logits_of(outputs)
+                is_values = isinstance(outputs, Tensor) and outputs.dim() < 2 and outputs.numel() == count
+                scores = outputs.reshape(count, 1) if is_values else logits_of(outputs)
                 if scores is None or scores.dim() != 2 or len(scores) != count:
                     raise UserError(
                         f"There is no one class for each image from {self.served.name}. Use outputs()."
@@ -154,7 +153,6 @@ class Adapter:
                     raise UserError(
                         f"There are {len(self.classes)} class names for {scores.shape[1]} outputs."
                     )
-                self._require(bool(scores.amax(1).isfinite().all()), "Predicting with {} gave")
                 parts.append(scores.to("cpu", torch.promote_types(scores.dtype, torch.float32)))
         return torch.cat(parts) if parts else torch.empty(0, max(len(self.classes), 1))
 
@@ -162,20 +160,23 @@ class Adapter:
         served, sources = self.served, each_image(images, self.served.reader)
         is_list = isinstance(site, list | tuple)
         given: Any = site if is_list else [site]
-        if is_list and isinstance(sources, list) and len(given) != len(sources):
+        if is_list and isinstance(sources, Sequence) and len(given) != len(sources):
             raise _one_site_each(len(given), len(sources))
         sites, seen = iter(given) if is_list else repeat(site), 0
         for batch in served.batches(map(served.reader, sources), self.batch_size):
             chunk, seen = list(islice(sites, len(batch))), seen + len(batch)
             if len(chunk) < len(batch):
                 raise _one_site_each(len(given), "more")
-            rows = {id(each): each for each in chunk}
-            distinct = [self._tensors(each, batch.device) for each in rows.values()]
-            domain = torch.tensor([list(rows).index(id(each)) for each in chunk], device=batch.device)
-            with served.borrowed() as model:
-                outputs = served.forward(model, batch, distinct, domain)
-            self._require(not any(t.isnan().any() for t in tensors_in(outputs)), "Predicting with {} gave")
-            yield outputs, len(batch)
+            distinct = {id(each): each for each in chunk}
+            tensors = {key: self._tensors(each, batch.device) for key, each in distinct.items()}
+            passes = [chunk] if served.mixes(tensors.values()) else [[*run] for _, run in groupby(chunk, id)]
+            for own, part in zip(passes, batch.split(list(map(len, passes))), strict=True):
+                rows = list(dict.fromkeys(map(id, own)))
+                domain = torch.tensor([rows.index(id(each)) for each in own], device=batch.device)
+                with served.borrowed() as model:
+                    outputs = served.forward(model, part, [tensors[key] for key in rows], domain)
+                self._require_finite(outputs, "Predicting with {} gave")
+                yield outputs, len(part)
         if is_list and seen < len(given):
             raise _one_site_each(len(given), seen)
 
@@ -186,21 +187,12 @@ class Adapter:
             raise UserError(f"A site comes from adapt() or load_site(), not a {type(site).__name__}.")
         if site.model != self.served.identity:
             raise UserError(f"This site was adapted from another model than {self.served.name}.")
-        self._require(all(t.isfinite().all() for t in site.tensors.values()), "This site of {} holds")
+        self._require_finite(site.tensors, "This site of {} holds")
         return {name: tensor.to(device) for name, tensor in site.tensors.items()} if site.applies else None
 
-    def _require(self, is_finite: bool, subject: str) -> None:
-        if not is_finite:
+    def _require_finite(self, values: Any, subject: str) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors_in(values)):
             raise UserError(f"{subject.format(self.served.name)} NaN or infinity. {self.served.overflow}")
-
-
-@contextmanager
-def own_modes() -> Iterator[None]:
-    """Leave the caller's inference mode, which forbids an inner step, and a forked parent's threads."""
-    if os.getpid() != mabn_fast.IMPORTING_PROCESS:  # OpenMP would wait for ever for threads that are gone
-        torch.set_num_threads(1)
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 def check_count(name: str, value: Any) -> int:

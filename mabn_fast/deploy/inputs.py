@@ -1,20 +1,21 @@
-"""The forms in which users hand over images, taken apart into single ones. Nothing is decoded here."""
+"""The forms in which users hand over images, taken apart into single ones. Nothing is decoded here.
+
+A dataset's item is one image, and a loader's a batch. Only in a plain list or stream must a shape tell.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import PIL.Image
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from mabn_fast.data.dataset import some
-from mabn_fast.data.images import visible_files
-from mabn_fast.data.manifest import files_by_domain
+from mabn_fast.deploy.listing import list_files
 from mabn_fast.deploy.readers import OneImage, Reader
 from mabn_fast.errors import UserError
 
@@ -24,130 +25,150 @@ _PICTURES = str, os.PathLike, bytes, bytearray, memoryview, PIL.Image.Image
 _IMAGE_KEYS = "pixel_values", "image", "images", "img"
 
 
+@dataclass
+class Samples(Sequence[OneImage]):
+    """Items that are one image each, perhaps with its label. They are fetched as needed."""
+
+    items: Any
+    reader: Reader
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[OneImage]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        return _of_sample(self.items[index], self.reader)
+
+
 def each_image(images: Any, reader: Reader) -> Iterable[OneImage]:
-    """In order. Streams, such as loaders and generators, are read as needed. The rest gives a list."""
-    if isinstance(images, Dataset):
-        items = images if isinstance(images, IterableDataset) else _by_index(images)
-        return _flattened((item[0] if isinstance(item, tuple | list) else item for item in items), reader)
-    if isinstance(images, Tensor | np.ndarray):
-        return list(_rows(images, reader, is_batch=not reader.takes_pictures))
-    if isinstance(images, (*_PICTURES, Mapping)) or not isinstance(images, Iterable):
+    """In order. A stream, such as a loader or a generator, is read as needed. The rest gives a sequence."""
+    if isinstance(images, Samples):
+        return images
+    if isinstance(images, DataLoader) and images.batch_sampler is not None:
+        is_stock = images.collate_fn is default_collate
+        return (image for batch in images for image in _of_batch(batch, reader, is_stock))
+    if isinstance(images, Dataset) and not isinstance(images, IterableDataset):
+        return Samples(images, reader)
+    if _is_labelled_batch(images, reader):
+        images = images[0]
+    if _is_array(images) and not reader.takes_pictures and images.ndim and len(images) == 1:
+        return Samples(images, reader)  # and not one grey image
+    if isinstance(images, (*_PICTURES, Mapping, Tensor, np.ndarray)) or not isinstance(images, Iterable):
         images = [images]
-    sources = _flattened(images, reader)
-    return list(sources) if isinstance(images, Sequence) else sources
+    found = (image for item in images for image in _of_anything(item, reader))
+    return list(found) if isinstance(images, Sequence) else found
 
 
-def draw(sources: Iterable[Item], count: int | None, seed: int) -> Iterable[Item]:
+def draw(images: Iterable[Item], count: int | None, seed: int) -> Iterable[Item]:
     """Up to `count`, in their order. They are random, as a site's first images tend to be alike."""
     rng = np.random.default_rng(seed)
-    if count is None or (isinstance(sources, list) and len(sources) <= count):
-        return sources
-    if isinstance(sources, list):
-        return [sources[index] for index in sorted(rng.choice(len(sources), count, replace=False))]
-    # Reservoir sampling, for a stream of unknown length. A row would keep its whole batch alive.
-    numbered: Iterator[Any] = enumerate(x.clone() if isinstance(x, Tensor) else x for x in sources)
-    kept = list(islice(numbered, count))
-    for number, source in numbered:
-        if (slot := rng.integers(number + 1)) < count:
-            kept[slot] = number, source
-    return [source for _, source in sorted(kept)]
+    if count is None or (isinstance(images, Sequence) and len(images) <= count):
+        return images
+    if isinstance(images, Sequence):
+        return (images[index] for index in sorted(rng.choice(len(images), count, replace=False).tolist()))
+    kept: dict[int, tuple[int, Any]] = {}
+    for number, image in enumerate(images):  # reservoir sampling, for a stream of unknown length
+        if (slot := number if number < count else int(rng.integers(number + 1))) < count:
+            # A copy, as a row would keep its whole batch alive, and a stream may reuse its buffer.
+            own = image.copy() if isinstance(image, np.ndarray) else image
+            kept[slot] = number, own.clone() if isinstance(own, Tensor) else own
+    return [image for _, image in sorted(kept.values())]
 
 
-def list_files(given: str | os.PathLike[str], reader: Reader) -> list[str]:
-    """The images under a folder, those that a .txt file or a manifest lists, or the one image named."""
-    path = os.path.expanduser(given)
-    if os.path.isdir(path):
-        files = [os.path.join(path, name) for name in visible_files(path) if reader.reads(name)]
-    elif path.lower().endswith(".txt"):
-        files = list(_listed(path))
-    elif _is_manifest(path):
-        files = files_by_domain(Path(path), needs_domains=False)[""]
-    elif reader.reads(path) or os.path.exists(path):
-        files = [path]
-    else:
-        raise UserError(f"There is no folder or file '{path}'.")
-    if not files:
-        raise UserError(f"There are no images in {path}.")
-    return files
+def _of_sample(sample: Any, reader: Reader) -> OneImage:
+    if isinstance(sample, Mapping):
+        return _of_sample(_entry(sample), reader)
+    if isinstance(sample, tuple | list) and sample:
+        return _of_sample(sample[0], reader)
+    if isinstance(sample, str | os.PathLike):
+        return os.path.expanduser(sample)
+    if isinstance(sample, bytes | bytearray | memoryview):
+        return bytes(sample)
+    if isinstance(sample, np.ndarray) and not _is_picture(sample, reader):
+        # torch takes no negative strides, as of a flipped array, and warns of an array that is read-only.
+        return torch.from_numpy(np.require(sample, requirements=["C", "W"]))
+    if isinstance(sample, Tensor | np.ndarray | PIL.Image.Image):
+        return sample
+    raise UserError(
+        f"Images must be paths, bytes, PIL images, arrays or tensors, not {type(sample).__name__}."
+    )
 
 
-def list_sites(given: str, reader: Reader) -> Mapping[str, list[str]]:
-    """By name: a manifest's domains, or a folder's subfolders. Images beside those are one more site."""
-    path = os.path.expanduser(given)
-    if _is_manifest(path):
-        return files_by_domain(Path(path), needs_domains=True)
-    files, sites = list_files(path, reader), dict[str, list[str]]()
-    if not os.path.isdir(path):
-        raise UserError(f"--each-site takes folders or manifests, and {path} is neither.")
-    root = os.path.join(path, "")
-    for file in files:
-        folder, is_inside, _ = file.removeprefix(root).partition("/")
-        sites.setdefault(root + folder if is_inside else os.path.normpath(path), []).append(file)
-    return sites
+def _of_batch(batch: Any, reader: Reader, is_stock: bool = False) -> Samples:
+    """A batch is a sequence of samples, or else columns, of which the first holds the images."""
+    if isinstance(batch, tuple | list) and batch and not isinstance(batch[0], _PICTURES):
+        are_columns = is_stock or isinstance(batch, tuple) or len(set(map(_kind, batch))) > 1
+        if is_stock or (are_columns and not _is_one(batch[0], reader)):
+            batch = batch[0]
+    return Samples(_entry(batch) if isinstance(batch, Mapping) else batch, reader)
 
 
-def _flattened(items: Iterable[Any], reader: Reader) -> Iterator[OneImage]:
-    for item in items:
-        if isinstance(item, str | os.PathLike):
-            yield from list_files(item, reader)
-        elif isinstance(item, bytes | bytearray | memoryview):
-            yield bytes(item)
-        elif isinstance(item, PIL.Image.Image):
-            yield item
-        elif isinstance(item, Tensor | np.ndarray):
-            yield from _rows(item, reader)
-        elif isinstance(item, Mapping):
-            if not (keys := [key for key in _IMAGE_KEYS if key in item]):
-                raise UserError(f"A dict holds images under 'image', not {some(list(map(str, item)))}.")
-            yield from _flattened([item[keys[0]]], reader)
-        elif isinstance(item, tuple | list):  # images of any sizes, or else a pair of images and labels
-            are_alike = len(set(map(_kind, item))) == 1
-            is_batch = are_alike and isinstance(item[0], Tensor) and not reader.is_one(item[0])
-            yield from _flattened(item if are_alike and not is_batch else item[:1], reader)
-        else:
-            raise UserError(
-                f"Images must be paths, bytes, PIL images, arrays or tensors, not {type(item).__name__}."
-            )
+def _of_anything(item: Any, reader: Reader) -> Iterable[OneImage]:
+    if isinstance(item, str | os.PathLike):
+        return list_files(item, reader)
+    if isinstance(item, Mapping):
+        return _of_anything(_entry(item), reader)
+    if isinstance(item, np.ndarray) and item.dtype.kind in "OU":  # a table's column of paths or of images
+        return each_image(list(item.flat), reader)
+    if _is_array(item) and not _is_one(item, reader):
+        return Samples(item, reader)
+    if not isinstance(item, tuple | list):
+        return [_of_sample(item, reader)]
+    if not item or not _is_one(item[0], reader):
+        return _of_batch(item, reader, is_stock=bool(item) and _is_array(item[0]))
+    if not all(_may_be_image(other, item[0], reader) for other in item[1:]):
+        return _of_anything(item[0], reader)  # the others are its labels
+    if isinstance(item, tuple) and len(item) == 2:
+        raise UserError("A pair of two images may be an image and its mask. Leave masks out, or use lists.")
+    return each_image(item, reader)
+
+
+def _entry(item: Mapping[Any, Any]) -> Any:
+    for key in _IMAGE_KEYS:
+        if key in item:
+            return item[key]
+    raise UserError(f"A dict holds images under 'image', not {some(list(map(str, item)))}.")
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, Tensor | np.ndarray)
+
+
+def _is_picture(array: np.ndarray, reader: Reader) -> bool:
+    return reader.takes_pictures and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4)))
+
+
+def _is_one(item: Any, reader: Reader) -> bool:
+    if not _is_array(item):
+        return isinstance(item, _PICTURES)
+    if not item.ndim:
+        raise UserError("A single number is not an image.")
+    return (isinstance(item, np.ndarray) and _is_picture(item, reader)) or reader.is_one(item)
+
+
+def _may_be_image(item: Any, first: Any, reader: Reader) -> bool:
+    if _is_array(item):
+        is_picture = isinstance(item, np.ndarray) and _is_picture(item, reader)
+        return is_picture or _kind(item) == _kind(first) or (not _is_array(first) and item.ndim > 2)
+    return reader.reads(item) if isinstance(item, str) else isinstance(item, _PICTURES)
+
+
+def _is_labelled_batch(images: Any, reader: Reader) -> bool:
+    """(images, labels), as a loader gives them."""
+    if not (isinstance(images, tuple | list) and len(images) == 2 and all(map(_is_array, images))):
+        return False
+    first, second = images
+    is_another = second.dtype == first.dtype and (
+        second.shape == first.shape[1:] or second.ndim == first.ndim
+    )
+    return first.shape[:1] == second.shape[:1] and not (is_another or _is_one(first, reader))
 
 
 def _kind(item: Any) -> object:
     if isinstance(item, tuple | list):
         return tuple(map(_kind, item[:1]))
-    return "picture" if isinstance(item, _PICTURES) else (type(item), getattr(item, "ndim", 0))
-
-
-def _rows(values: Tensor | np.ndarray, reader: Reader, is_batch: bool = False) -> Iterator[OneImage]:
-    if isinstance(values, np.ndarray):
-        if values.dtype.kind in "OU":  # a table's column of paths or of images
-            yield from _flattened(values.flat, reader)
-            return
-        is_picture = values.ndim == 2 or (values.ndim in (3, 4) and values.shape[-1] in (1, 3, 4))
-        if reader.takes_pictures and is_picture:
-            yield from values if values.ndim == 4 else [values]
-            return
-        # torch takes no negative strides, as of a flipped array, and warns of an array that is read-only.
-        values = torch.from_numpy(np.require(values, requirements=["C", "W"]))
-    if not values.dim():
-        raise UserError("A single number is not an image.")
-    yield from [values] if reader.is_one(values) and not is_batch else values.unbind()
-
-
-def _by_index(dataset: Any) -> Iterator[Any]:
-    return (dataset[index] for index in range(len(dataset)))
-
-
-def _is_manifest(path: str) -> bool:
-    return path.lower().endswith((".csv", ".tsv")) and not os.path.isdir(path)
-
-
-def _listed(listing: str) -> Iterator[str]:
-    """As in a manifest, paths are relative to the list's own folder."""
-    try:
-        with open(listing, encoding="utf-8-sig") as lines:
-            for line in lines:
-                if name := line.strip().strip('"').replace("\\", "/"):
-                    yield os.path.join(os.path.dirname(listing), os.path.expanduser(name))
-    except UnicodeDecodeError:
-        raise UserError(f"{listing} is not UTF-8 text. Save it as UTF-8, with one path a line.") from None
-    except OSError as error:
-        raise UserError(f"Can't read {listing}: {error.strerror}.") from None
+    if isinstance(item, _PICTURES) or (isinstance(item, np.ndarray) and item.ndim in (2, 3)):
+        return "picture"
+    return (item.ndim, item.dtype) if _is_array(item) else type(item)

@@ -4,7 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from mabn_fast.deploy.adapter import Adapter, own_modes
+from mabn_fast.deploy.adapter import Adapter
+from mabn_fast.deploy.modes import own_modes
 from mabn_fast.deploy.pretrained import open_pretrained
 from mabn_fast.deploy.trained import TrainedRun
 from mabn_fast.engine.world import choose_device
@@ -17,6 +18,8 @@ def load(name: str | os.PathLike[str], device: str) -> Adapter:
             f"load takes a folder or a hub id, not a {type(name).__name__}. mabn_fast.Adapter takes a model."
         )
     path, place = Path(name).expanduser(), choose_device(str(device))
+    if path.is_file():
+        raise UserError(f"{path} is a file. Name the model's folder.")
     with own_modes():
         if (path / "config.json").is_file() and not (path / "settings.json").exists():
             return Adapter.serving(open_pretrained(str(path), place))

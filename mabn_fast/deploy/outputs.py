@@ -15,10 +15,8 @@ def joined(parts: list[Any], counts: list[int]) -> Any:
     sized = list(zip(parts, counts, strict=True))
     if len(parts) == 1 or first is None:
         return first
-    if isinstance(first, Tensor) and first.dim():
-        if len({part.shape[1:] for part in parts}) == 1:
-            return torch.cat(parts)
-        return [row for part in parts for row in part]  # such as masks of several sizes
+    if isinstance(first, Tensor):
+        return _concatenated(parts, counts)
     if isinstance(first, Mapping):
         whole: Any = copy.copy(first)
         for key in first:
@@ -36,6 +34,18 @@ def joined(parts: list[Any], counts: list[int]) -> Any:
     if isinstance(first, tuple | list):
         members = [joined(list(column), counts) for column in zip(*parts, strict=True)]
         return getattr(first, "_make", type(first))(members)
+    return parts
+
+
+def _concatenated(parts: list[Tensor], counts: list[int]) -> Tensor | list[Tensor]:
+    """Along the first axis that has the batch's size in every part."""
+    axes, sized = max(part.dim() for part in parts), list(zip(parts, counts, strict=True))
+    sized = [(part[None] if part.dim() < axes and n == 1 else part, n) for part, n in sized]  # undo squeeze()
+    for axis in range(axes):
+        if all(part.shape[axis : axis + 1] == (count,) for part, count in sized):
+            if len({part.select(axis, 0).shape for part, _ in sized}) == 1:
+                return torch.cat([part for part, _ in sized], axis)
+            return [row for part, _ in sized for row in part.unbind(axis)]  # such as masks of several sizes
     return parts
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mabn_fast.deploy.adapter import Adapter, check_count
 from mabn_fast.deploy.destination import as_text
-from mabn_fast.deploy.inputs import draw
+from mabn_fast.deploy.inputs import Samples, draw
 from mabn_fast.deploy.site import Site
 from mabn_fast.engine import replacing
 from mabn_fast.errors import UserError
@@ -101,7 +101,8 @@ def _readable_batches(
             yield names, images
 
 
-def _cells(adapter: Adapter, images: list[Tensor], site: Site | None) -> list[tuple[str, str]]:
+def _cells(adapter: Adapter, read: list[Tensor], site: Site | None) -> list[tuple[str, str]]:
+    images = Samples(read, adapter.served.reader)
     if len(adapter.classes) < 2:
         return [(f"{value:.9g}", "") for value in adapter.predict(images, site)]  # every digit of a float32
     confidences, indices = adapter.probabilities(images, site).max(1)

@@ -104,7 +104,7 @@ def _timm_classes(timm: Any, model: Any, name: str) -> list[str]:
     if names := config.get("label_names"):
         return [names[str(i)] if isinstance(names, dict) else names[i] for i in range(model.num_classes)]
     subset = timm.data.infer_imagenet_subset(model)  # which goes by the number of classes alone
-    if subset and re.search(r"in\d+k", config.get("tag") or name):
+    if subset and re.search(r"(?<![a-z])in\d+k", config.get("tag") or Path(name).name):
         imagenet = timm.data.ImageNetInfo(subset)
         return [imagenet.index_to_description(index) for index in range(model.num_classes)]
     return [str(index) for index in range(model.num_classes)]

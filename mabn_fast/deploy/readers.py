@@ -28,31 +28,35 @@ class ModelReader:
     def reads(self, file: str) -> bool:
         return is_image(file)
 
-    def is_one(self, tensor: Tensor) -> bool:
+    def is_one(self, values: Tensor | np.ndarray) -> bool:
         """Whether it is an image, and not a batch: that shows by the first convolution."""
-        if self._is_pixels(tensor):
-            return tensor.dim() < 4
-        return tensor.dim() == 1 or (tensor.dim() == self._axes and len(tensor) == self._channels)
+        if self._is_pixels(values):
+            return values.ndim < 4
+        is_rgb = len(values) == self._axes == 3 < self._channels  # for a stem that first regroups the pixels
+        return values.ndim == 1 or (values.ndim == self._axes and (len(values) == self._channels or is_rgb))
 
     def __call__(self, source: OneImage) -> Tensor:
         if isinstance(source, Tensor):
             if not self._is_pixels(source):
-                return _finite(source.detach())
-            source = (
-                source.movedim(0, -1).numpy(force=True) if source.dim() == 3 else source.numpy(force=True)
-            )
+                return _finite(source.detach().clone())  # a stream may reuse its buffer
+            has_channels_first = source.dim() == 3 and len(source) in (1, 3, 4)
+            source = (source.movedim(0, -1) if has_channels_first else source).numpy(force=True)
         if self.preprocess is None:
             raise UserError(
                 "This adapter takes only tensors and arrays. For files and PIL images, "
                 "give it their preprocessing: Adapter(model, preprocess=...)."
             )
-        image = self.preprocess(open_image(_picture(source), keep_grey=self._channels == 1))
+        picture = open_image(_picture(source), keep_grey=self._channels == 1)
+        try:
+            image = self.preprocess(picture)
+        except (TypeError, AttributeError) as error:
+            raise UserError(f"preprocess must take a PIL image, and fails on one: {error}") from error
         if not isinstance(image, Tensor):
             raise UserError(f"preprocess must return a tensor, not a {type(image).__name__}.")
         return _finite(image)
 
-    def _is_pixels(self, tensor: Tensor) -> bool:
-        return self.takes_pictures and tensor.dtype == torch.uint8
+    def _is_pixels(self, values: Tensor | np.ndarray) -> bool:
+        return self.takes_pictures and values.dtype in (torch.uint8, np.uint8)
 
 
 class RunReader:
@@ -64,8 +68,8 @@ class RunReader:
     def reads(self, file: str) -> bool:
         return is_image(file) if self.takes_pictures else file.lower().endswith(".npz")
 
-    def is_one(self, tensor: Tensor) -> bool:
-        return tensor.dim() != 4
+    def is_one(self, values: Tensor | np.ndarray) -> bool:
+        return values.ndim != 4
 
     def __call__(self, source: OneImage) -> Tensor:
         size, channels = self.preprocessing.size, self.preprocessing.channels
@@ -90,7 +94,7 @@ class RunReader:
             )
         if image.dtype != torch.uint8 and not image.is_floating_point():
             raise UserError(f"A tensor of images is uint8 or floating point, not {image.dtype}.")
-        pixels = _finite(to_float(image.detach().cpu()))
+        pixels = _finite(to_float(image.detach().to("cpu", copy=True)))
         if self.preprocessing.photometric:  # bands have no fixed range
             _check_range(*map(float, pixels.aminmax()))
         return pixels

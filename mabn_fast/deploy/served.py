@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from mabn_fast.adaptation.outcome import Advice
 from mabn_fast.deploy.readers import ModelReader, Preprocess, Reader
 from mabn_fast.engine.storage import checksum
 from mabn_fast.errors import UserError
+from mabn_fast.nn import FusedBatchNorm2d
 from mabn_fast.nn.conversion import convert, revert
 from mabn_fast.nn.norms import Norms
 
@@ -82,12 +83,24 @@ class Served:
             table, advice, reason = blend.adapt(norms, batches)
             return {"table": table}, advice, reason
         if method not in BASELINES:
-            raise UserError(f"Unknown method {method!r}. Choose {' or '.join(BASELINES)}, or leave it out.")
+            raise UserError(
+                f"Unknown method {method!r}. Choose {' or '.join(BASELINES)}, a run's own, or none."
+            )
         first: list[Tensor] = []
         while sum(map(len, first)) < _IMAGES_FOR_ADVICE and (batch := next(batches, None)) is not None:
             first.append(batch)
         advice, reason = guard.advise(norms, first)
         return {"table": BASELINES[method](norms, chain(first, batches))}, advice, reason
+
+    def mixes(self, sites: Iterable[Tensors | None]) -> bool:
+        """Whether images of these sites can share a pass. Each norm's first axis must be the images', and
+        in a detector or among tokens it isn't."""
+        return self._is_convolutional and all("table" in site for site in sites if site)
+
+    @cached_property
+    def _is_convolutional(self) -> bool:
+        norms = self.norms(self.model)
+        return bool(self.classes) and all(isinstance(norm.module, FusedBatchNorm2d) for norm in norms)
 
     def forward(self, model: Any, images: Tensor, sites: list[Tensors | None], domain: Tensor) -> Any:
         """Image n is of `sites[domain[n]]`."""

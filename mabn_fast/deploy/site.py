@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mabn_fast.adaptation.outcome import Advice
 from mabn_fast.deploy.destination import check_destination
+from mabn_fast.deploy.modes import own_modes
 from mabn_fast.engine.storage import load_tensors, save_tensors
 
 
@@ -28,11 +29,13 @@ class Site:
         """If not, the model stays as it was."""
         return self.advice == "use" or self.method is not None
 
+    @own_modes()
     def save(self, path: str | Path) -> None:
         metadata = {name: value for name, value in vars(self).items() if name != "tensors"}
         save_tensors(check_destination(path), self.tensors, "site", metadata)
 
     @classmethod
+    @own_modes()
     def load(cls, path: str | Path) -> Self:
         tensors, metadata = load_tensors(Path(path).expanduser(), "site")
         return cls(

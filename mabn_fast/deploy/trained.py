@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast.adaptation import guard
+from mabn_fast.adaptation.screening import Screening
 from mabn_fast.data import Batch, normalise, unlabeled
 from mabn_fast.deploy.readers import RunReader
 from mabn_fast.deploy.served import Advised, Served, Tensors, copied, write_table
@@ -32,14 +33,15 @@ class TrainedRun(Served):
         self.model, self.classes, self.name = method.to(device), blueprint.classes, str(file)
         self.preprocessing, self.reader = blueprint.preprocessing, RunReader(blueprint.preprocessing)
         self.training, options = blueprint.settings.training, method.options
-        self.support, self.seed, self.batch_size = options.support, self.training.seed, options.batch_size
+        self.seed, self.batch_size = self.training.seed, options.batch_size
+        self.support = options.support if method.adapts_on else None
         self.overflow = f"Train it again with a lower {likely_cause('overflow', options)}."
         with file.open("rb") as content:
             self.identity = hashlib.file_digest(content, "sha256").hexdigest()
         self._idle = []
 
     def norms(self, model: Method) -> Norms:
-        return model.norms
+        return _norms(model.network)
 
     def batches(self, images: Iterable[Tensor], size: int) -> Iterator[Tensor]:
         return (normalise(pixels, self.preprocessing) for pixels in super().batches(images, size))
@@ -49,27 +51,26 @@ class TrainedRun(Served):
             self.require_plain("makes no such sites")
             return super().adapt(model, images, size, method)
         pixels = torch.stack(list(images)).to(self._like.device)
+        advice, reason = guard.advise(model.norms, self.batches(pixels, size), fewest=2)
+        if method is None:
+            if advice != "use":
+                return {"table": model.norms.table()} if model.serves_tables else {}, advice, reason
+            pixels = next(Screening().usable([pixels]), pixels)
         support = Batch(unlabeled(pixels[None], self.seed), self.preprocessing)
-        advice, reason = guard.advise(model.norms, support.plain().split(size), fewest=2, negligible=0)
-        if advice != "use" and method is None:
-            return {"table": model.norms.table()} if model.serves_tables else {}, advice, reason
         if advice == "use" and (caution := model.caution(support)):
             warnings.warn(caution, stacklevel=4)
         return {name: stacked[0] for name, stacked in model.adapt(support).items()}, advice, reason
 
     def forward(self, model: Method, images: Tensor, sites: list[Tensors | None], domain: Tensor) -> Any:
-        if len(sites) == 1:
-            return model.predict(images, sites[0])
-        if model.plain_network and all("table" in site for site in sites if site):
+        if model.plain_network and all("table" in site for site in sites if site) and any(sites):
             return super().forward(model, images, sites, domain)
-        parts = [model.predict(images[domain == row], site) for row, site in enumerate(sites)]
-        return torch.cat(parts)[domain.argsort(stable=True).argsort()]
+        return model.predict(images, sites[0])
 
     def folded(self, site: Tensors | None) -> nn.Module:
         self.require_plain("can't be folded")
         network = copied(self.model.network)
         if site and "table" in site:
-            write_table(Norms.fused(network), site["table"])
+            write_table(_norms(network), site["table"])
         elif site:
             network.load_state_dict(network.state_dict() | site)
         return revert(network).joined()
@@ -82,6 +83,11 @@ class TrainedRun(Served):
             )
 
 
+def _norms(network: nn.Module) -> Norms:
+    """The columns of the methods' tables or, in a network without batch norm, its other norms."""
+    return Norms.fused(network) or Norms.every(network)
+
+
 def _model_file(folder: RunFolder) -> Path:
     if folder.model.is_file():
         return folder.model
@@ -91,4 +97,5 @@ def _model_file(folder: RunFolder) -> Path:
         )
     if folder.holds_targets:
         raise UserError(f"{folder.path} holds a run for each target. Name one of the folders in it.")
-    raise UserError(f"{folder.path} is not a run folder: it has no {folder.model.name}.")
+    hint = "" if folder.path.exists() else " A hub id has an owner, as in timm/resnet50.a1_in1k."
+    raise UserError(f"{folder.path} is not a run folder: it has no {folder.model.name}.{hint}")

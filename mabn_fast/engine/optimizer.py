@@ -12,13 +12,13 @@ from mabn_fast.engine.stage import Tensors, Update
 
 ALIGNMENT = 4  # in elements: the fused GPU kernels use 16-byte accesses only on aligned tensors
 
-Moments = dict[tuple[str, Tensor], Tensors]  # by kind of optimiser and parameter
+OptimizerStates = dict[tuple[str, Tensor], Tensors]  # by kind of optimiser and parameter
 
 
 class Optimizer:
     """One update's optimiser. Its gradients and loss are views of `flat`, which ranks reduce in one call."""
 
-    def __init__(self, update: Update, moments: Moments) -> None:
+    def __init__(self, update: Update, moments: OptimizerStates) -> None:
         """Updates that are given the same `moments` share the state of any parameter they have in common."""
         groups = [(group, rate) for group, rate in update.parameters if group]
         self.kind = update.optimizer

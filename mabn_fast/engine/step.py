@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mabn_fast.engine.failures import explain_out_of_memory
-from mabn_fast.engine.optimizer import Moments, Optimizer
+from mabn_fast.engine.optimizer import Optimizer, OptimizerStates
 from mabn_fast.engine.precision import Precision
 from mabn_fast.engine.stage import Stage, Tensors, Update
 from mabn_fast.engine.world import World
@@ -22,7 +22,7 @@ class Step:
         if self._bf16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             warnings.warn("This GPU has no bf16 arithmetic, so --precision bf16 will be slow.", stacklevel=2)
         self._parameters = list(stage.model.parameters())
-        moments: Moments = {}
+        moments: OptimizerStates = {}
         self._optimizers = {update: Optimizer(update, moments) for update in dict.fromkeys(stage.updates)}
         for optimizer in self._optimizers.values():
             if not set(optimizer.parameters) <= set(self._parameters):

@@ -1,5 +1,6 @@
 """What MABN's inner step changes. The paper's method is `Affine`; the rest are its ablations."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -103,9 +104,8 @@ class Weights:
 
 
 def last_block(model: Any) -> Weights:
-    blocks = [
-        name for name, _ in model.named_modules() if name.rpartition(".")[2].startswith("encoder_layer_")
-    ]
+    pattern = re.compile(r"(.*\.encoder_layer_|network\.backbone\.blocks\.)\d+")  # torchvision's and timm's
+    blocks = [name for name, _ in model.named_modules() if pattern.fullmatch(name)]
     if not blocks:
         raise UserError("--scope last-block needs a ViT backbone, such as vit_b_16.")
     return Weights(model, (f"{blocks[-1]}.",))

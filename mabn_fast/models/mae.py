@@ -16,7 +16,7 @@ class MaskedAutoencoder(Auxiliary):
     def __init__(self, backbone: nn.Module, width: int) -> None:
         super().__init__()
         if not isinstance(backbone, VisionTransformer):
-            raise UserError("--auxiliary mae needs a ViT backbone, such as vit_b_16.")
+            raise UserError("--auxiliary mae needs a ViT of torchvision's, such as vit_b_16.")
         patches = backbone.seq_length - 1
         if not 2 <= patches <= _MAX_PATCHES:
             raise UserError(

@@ -38,7 +38,8 @@ def load_weights(model: nn.Module, backbone: str, source: str) -> bool:
         found = "; ".join(
             f"{len(names)} {kind}, such as {names[0]}" for kind, names in faults.items() if names
         )
-        raise UserError(f"The weights '{source}' don't fit --backbone {backbone}: {found}.")
+        size = " at this --image-size" * any("pos_embed" in name for name in faults["of another shape"])
+        raise UserError(f"The weights '{source}' don't fit --backbone {backbone}{size}: {found}.")
     model.load_state_dict(given)
     return has_classifier
 

@@ -229,3 +229,36 @@ def test_a_model_with_other_parameters(trained, tmp_path):
     save_tensors(tmp_path / "model.safetensors", tensors | {"novel": torch.zeros(1)}, "model", metadata)
     with pytest.raises(UserError, match="another release"):
         mabn_fast.load(tmp_path)
+
+
+def test_a_run_adapts_only_to_the_images_that_pass_the_guard(trained, sites):
+    adapter, files = mabn_fast.load(trained("--method adabn"), "cpu"), files_in(sites / "new")[::3]
+    blank = torch.zeros(2, 3, 16, 16)
+    site = adapter.adapt([files, blank], support=6)
+    assert site.advice == "use" and torch.equal(table(site), table(adapter.adapt(files)))
+
+
+@pytest.mark.parametrize("flags", EVERY_KIND_OF_SITE)
+def test_useless_images_leave_a_run_as_it_was(trained, sites, flags, tmp_path):
+    adapter, files = mabn_fast.load(trained(flags), "cpu"), files_in(sites / "new")
+    useless = {
+        "blank": torch.zeros(32, 3, 16, 16),
+        "copies": files[:1] * 32,
+        "noise": torch.rand(32, 3, 16, 16),
+    }
+    for cause, images in (useless | {"few": files[:1]}).items():
+        with pytest.warns(UserWarning, match=cause):
+            adapter.adapt(images, support=32).save(tmp_path / "site")
+        site = adapter.load_site(tmp_path / "site")
+        assert site.advice == "unusable" and cause in site.reason
+        assert torch.equal(adapter.probabilities(files, site), adapter.probabilities(files))
+
+
+def test_a_run_of_plain_training_adapts_as_any_model(trained, sites):
+    run, files = trained("--method erm --batch-size 32"), files_in(sites / "new")
+    site, expected = (
+        mabn_fast.load(run, "cpu").adapt(files),
+        mabn_fast.Adapter(stock_model(run)).adapt(prepared(files)),
+    )
+    assert (site.support, site.advice) == (12, expected.advice)
+    assert_close(table(site), table(expected))

@@ -29,6 +29,10 @@ def preprocess(image):
     return to_tensor(image) * 4 - 2
 
 
+def columns(samples):
+    return tuple(zip(*samples, strict=True))
+
+
 def test_every_form_gives_the_same(sites, tmp_path):
     stock, files = model(), files_in(sites / "new")
     pictures = [Image.open(file) for file in files]
@@ -55,10 +59,21 @@ def test_every_form_gives_the_same(sites, tmp_path):
         "loader": lambda: DataLoader(x, 5),
         "loader with labels": lambda: DataLoader(pairs, 5),
         "loader with masks": lambda: DataLoader(TensorDataset(x, x + 1), 3),
+        "one batch with labels": lambda: next(iter(DataLoader(pairs, 12))),
+        "batches with labels": lambda: list(DataLoader(pairs, 5)),
+        "named pairs": lambda: [(file, "cat") for file in map(str, files)],
+        "pairs": lambda: zip(pictures, range(12), strict=True),
+        "lists of files": lambda: [files[:2], files[2:]],
+        "one buffer": lambda: (buffer.copy_(row) for buffer in [torch.empty_like(x[0])] for row in x),
+        "loader of arrays": lambda: DataLoader(arrays, 5),
+        "samples with masks": lambda: DataLoader(TensorDataset(x, x + 1), 2, collate_fn=list),
+        "columns with masks": lambda: DataLoader(
+            list(zip(pictures, pictures[::-1], strict=True)), 2, collate_fn=columns
+        ),
         "loader of dicts": lambda: DataLoader([{"label": 0, "image": row} for row in x], 5),
         "loader of paths": lambda: DataLoader([(str(file), 0) for file in files], 5),
         "loader of samples": lambda: DataLoader(pairs, 5, collate_fn=list),
-        "detector's loader": lambda: DataLoader(pairs, 5, collate_fn=lambda b: tuple(zip(*b, strict=True))),
+        "detector's loader": lambda: DataLoader(pairs, 5, collate_fn=columns),
     }
     adapter = Adapter(stock, preprocess)
     adapter.batch_size = 8
@@ -70,6 +85,40 @@ def test_every_form_gives_the_same(sites, tmp_path):
         assert_close(adapter.outputs(form()), stock(x), msg=name)
     for one in files[0], files[0].read_bytes(), pictures[0], arrays[0], x[0]:
         assert_close(adapter.outputs(one), stock(x[:1]))
+
+
+def test_grey_and_colour_arrays_share_a_batch():
+    arrays = [np.full((5, 5, 3)[: 2 + n % 2], n, np.uint8) for n in range(8)]
+    adapter = Adapter(model(), preprocess)
+    assert_close(adapter.outputs(DataLoader(arrays, 4, collate_fn=list)), adapter.outputs(arrays))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Linear(5, 3), (7, 5)),
+        (nn.Linear(9, 3), (9,)),
+        (nn.Sequential(nn.Unflatten(1, (1, -1)), nn.Conv1d(1, 2, 3)), (6,)),
+        (nn.Sequential(nn.PixelUnshuffle(2), nn.Conv2d(12, 2, 1)), (3, 4, 4)),
+    ],
+)
+def test_items_and_batches_are_known_without_their_shapes(layer, shape):
+    x, labels = torch.randn(9, *shape), torch.arange(9)
+    adapter, dataset = Adapter(layer), TensorDataset(x, labels)
+    for form in x, (x, labels), dataset, DataLoader(dataset, 4), DataLoader(dataset, 4, collate_fn=list):
+        assert_close(adapter.outputs(form), layer(x))
+    assert_close(adapter.outputs(x[:1]), layer(x[:1]))
+
+
+def test_only_a_datasets_drawn_items_are_fetched():
+    fetched = []
+
+    class Watched(TensorDataset):
+        def __getitem__(self, index):
+            return fetched.append(index) or super().__getitem__(index)
+
+    Adapter(model()).adapt(Watched(torch.rand(500, 3, 5, 5)), support=8)
+    assert len(fetched) == 8
 
 
 def test_a_grey_model_gets_grey_pictures():
@@ -116,9 +165,11 @@ def test_a_stream_needs_one_site_for_each_image():
         (b"no image", preprocess, "in memory"),
         (np.full((5, 5, 3), 200.0), preprocess, "between 0 and 1"),
         (np.zeros((5, 5, 3), np.int64), preprocess, "int64"),
-        (torch.zeros(2, 9, 9, 3, dtype=torch.uint8), preprocess, "1, 3 or 4 channels"),
+        (torch.zeros(2, 9, 9, 9, dtype=torch.uint8), preprocess, "1, 3 or 4 channels"),
         (torch.full((2, 3, 5, 5), torch.nan), None, "NaN"),
         ([{"photo": torch.zeros(3, 5, 5)}], None, "photo"),
+        ([(Image.new("RGB", (5, 5)), Image.new("L", (5, 5)))], preprocess, "its mask"),
+        (Image.new("RGB", (5, 5)), torch.flatten, "must take a PIL image"),
         ([1, 2], None, "not int"),
         (iter([]), None, "no images"),
     ],

@@ -83,7 +83,7 @@ def test_every_form_of_batch_norm(norm):
     for layer in stock[1], stock[5]:
         layer.reset_parameters()
     stock.load_state_dict(model.state_dict(), strict=False)
-    adapter = Adapter(model)
+    adapter = Adapter(model, classes=list("abcde"))
     site, expected = adapter.adapt(x, method="adabn"), with_batch_statistics(stock)(x)
     assert_close(adapter.outputs(x, site), expected)
     assert_close(adapter.folded(site)(x), expected)
@@ -119,7 +119,7 @@ def test_the_users_model_is_left_as_it_was(method, dtype):
     adapter = Adapter(model)
     site = adapter.adapt(x, method=method)
     folded = adapter.folded(site)
-    assert_close(adapter.outputs(x, site), folded(x.to(dtype)), atol=30 * torch.finfo(dtype).eps, rtol=0)
+    assert_close(adapter.outputs(x, site), folded(x.to(dtype)), atol=8 * torch.finfo(dtype).eps, rtol=0)
     assert [type(m) for m in folded.modules()] == [type(m) for m in model.modules()]
     assert [p.requires_grad for p in folded.parameters()] == [p.requires_grad for p in model.parameters()]
     expected = adapter.outputs(x)
@@ -203,6 +203,38 @@ def test_outputs_of_any_structure_are_joined(batch_size):
     assert_close(outputs, model(x))
 
 
+def test_outputs_whose_first_axis_is_not_the_images():
+    recurrent, x = nn.GRU(4, 3, batch_first=True), torch.randn(33, 2, 4)
+    assert_close(Adapter(recurrent).outputs(x), recurrent(x))
+    for width in 1, 4:
+        squeezing = nn.Linear(4, width)
+        squeezing.register_forward_hook(lambda *arguments: arguments[2].squeeze())
+        assert_close(Adapter(squeezing).outputs(x[:, 0]), squeezing(x[:, 0]))
+    squeezing = nn.Sequential(nn.Linear(4, 1), nn.Flatten(0))
+    assert Adapter(squeezing).predict(x[:, 0]) == pytest.approx(squeezing(x[:, 0]).tolist(), abs=1e-6)
+
+
+class TokensFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.head = nn.LayerNorm(4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.norm(x.transpose(0, 1)).mean(0))
+
+
+def test_several_sites_where_a_norm_sees_tokens_first():
+    adapter, x = (
+        Adapter(TokensFirst().double(), classes=["a", "b"]),
+        torch.randn(4, 4, 4),
+    )  # as many as images
+    site = adapter.adapt(x, method="tent")
+    sites = [site, None, None, site]
+    assert_close(
+        adapter.outputs(x, sites), torch.cat([adapter.outputs(x[n : n + 1], sites[n]) for n in range(4)])
+    )
+
+
 def test_masks_of_several_sizes_come_as_a_list():
     model, frames = network(head=False).eval(), [torch.rand(3, 5, width) for width in (5, 5, 8)]
     assert_close(Adapter(model).outputs(frames), [model(frame[None])[0] for frame in frames])
@@ -249,6 +281,8 @@ def test_what_is_not_finite_is_an_error():
     for call in adapter.outputs, adapter.predict, lambda x: adapter.adapt(x, method="adabn"):
         with pytest.raises(UserError, match=r"NaN or infinity.*precision"):
             call(images() * 100)
+    with pytest.raises(UserError, match="NaN or infinity"):
+        Adapter(model[0]).outputs(images().abs() * 100)
 
 
 @pytest.mark.parametrize("value", [-1, 0, 2.5, "8", None, True])

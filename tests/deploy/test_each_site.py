@@ -78,3 +78,9 @@ def test_mistakes(trained, cameras, tmp_path, capsys, arguments, message):
     (tmp_path / "paths.csv").write_text("path,camera\ncameras/new/dog/0.png,a")
     assert command(predict, trained(), *arguments, "--out", "p.csv") == 2
     assert message in capsys.readouterr().err and not (tmp_path / "p.csv").exists()
+
+
+def test_a_manifests_missing_file_loses_no_other_row(trained, cameras, tmp_path, capsys):
+    (tmp_path / "list.csv").write_text("path,domain\ncameras/new/dog/0.png,a\ngone.png,a")
+    assert command(predict, trained(), "list.csv", "--each-site", "--out", "p.csv") == 1
+    assert "gone.png" in capsys.readouterr().err and len(read_rows("p.csv")) == 1

@@ -21,7 +21,8 @@ torch.testing.assert_close(adapter.outputs(images, site), expected)
 mabn_fast.Adapter(adapter.folded(site)).adapt(images)
 print(*sys.modules)
 
-def work():
+def work(first):
+    first()
     torch.testing.assert_close(adapter.outputs(images, adapter.adapt(images, method="adabn")), expected)
 
 def paused():
@@ -33,10 +34,13 @@ def paused():
 started, done = threading.Event(), threading.Event()
 threading.Thread(target=lambda: adapter.adapt(paused(), method="adabn"), daemon=True).start()
 started.wait()
-child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
-child.start()
-child.join(60)
-assert child.exitcode == 0, child.exitcode
+large = type(site)({"table": torch.rand(2, 100_000)}, site.model, 1)
+large.save(file := sys.argv[1] + ".site")
+for first in lambda: None, lambda: large.save(file), lambda: adapter.load_site(file):
+    child = multiprocessing.get_context("fork").Process(target=work, args=[first], daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0, child.exitcode
 """
 
 

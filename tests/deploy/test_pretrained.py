@@ -111,7 +111,7 @@ def test_an_embedder_adapts_and_has_no_classes(sites, capsys):
 def test_timm_names_imagenets_classes(models, tmp_path):
     folder = shutil.copytree(models / "timm", tmp_path / "imagenet")
     save_file(timm.create_model("test_resnet").state_dict(), folder / "model.safetensors")
-    for tag, first in ("r160_in1k", "tench, Tinca tinca"), ("birds", "0"):
+    for tag, first in ("r160_in1k", "tench, Tinca tinca"), ("train50k", "0"):
         config = {"architecture": "test_resnet", "num_classes": 1000, "pretrained_cfg": {"tag": tag}}
         (folder / "config.json").write_text(json.dumps(config))
         assert mabn_fast.load(folder, "cpu").classes[0] == first
@@ -165,3 +165,15 @@ def test_training_on_a_timm_backbone(models, sites, tmp_path):
     x = torch.rand(2, 3, 32, 32)
     normalised = normalize(x, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
     assert_close(adapter.outputs(x), model(normalised))
+
+
+def test_a_timm_vit_adapts_its_last_block_and_its_layer_norms(sites, tmp_path):
+    flags = (
+        "--backbone test_vit --image-size 32 --method mabn --scope last-block --joint-steps 1 --meta-steps 1"
+    )
+    adapter = mabn_fast.load(train(sites, tmp_path / "run", flags), "cpu")
+    assert {name.split(".")[2] for name in adapter.adapt(sites / "new", method="mabn").tensors} == {"5"}
+    site, x = adapter.adapt(sites / "new", 12, "tent"), torch.rand(2, 3, 32, 32)
+    normalised = normalize(x, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
+    assert_close(adapter.outputs(x, site), adapter.folded(site)(normalised))
+    assert not torch.equal(adapter.outputs(x, site), adapter.outputs(x))
