@@ -17,20 +17,26 @@ from mabn_fast.adaptation.screening import Screening
 from mabn_fast.nn.norms import Columns, Norms
 
 FEWEST = 8  # with fewer, a gap can't be told from sampling noise
-PROBED = 12, 32  # the least and the most that the model runs on; between them, a third of the images
+KEPT = 32
+PROBED = 12  # or a third of the images, if that is more: so the verdict costs a third of a pass
 NEGLIGIBLE = 0.25  # stored deviations. Clean photos are 0.2 from a pretrained ResNet's statistics
+UNSHIFTED = 0.1  # the same, in early layers, which a model's own training images stay within
 LATE_RISE = 1.25  # from the third quarter of the norms to the last. One class gives 1.3 to 3
-SIGNIFICANT = 3  # times the sampling noise, which chance alone seldom gives
+CLASS_SHARE = 0.25  # of the variance between images. A class accounts for more, and a chance mix for less
 
 
 def advise(
-    norms: Norms, batches: Iterable[Tensor], fewest: int = FEWEST, negligible: float = NEGLIGIBLE
+    norms: Norms, batches: Iterable[Tensor], fewest: int = FEWEST, trained: bool = False
 ) -> tuple[Advice, str]:
-    """The advice, and one sentence why. A method that was trained to adapt gains from less than the blend."""
+    """The advice, and one sentence why.
+
+    A method that was `trained` to adapt gains from shifts too small for the blend, so any that shows in the
+    early layers is worth its while. Telling that takes a larger sample.
+    """
     guard = Guard(norms)
     for _ in guard.watch(batches):
         pass
-    return guard.verdict(fewest, negligible)
+    return guard.verdict(fewest, trained)
 
 
 class Guard:
@@ -46,27 +52,31 @@ class Guard:
         for images in self.screening.usable(batches):
             for image in images:
                 place, seen = draw.randint(0, seen), seen + 1
-                if place < PROBED[1]:  # a shuffled reservoir, whose first images are a uniform sample too
+                if place < KEPT:  # a shuffled reservoir, whose first images are a uniform sample too
                     self._sample.insert(place, image.clone())
-                    del self._sample[PROBED[1] :]
+                    del self._sample[KEPT:]
             yield images
 
-    def verdict(self, fewest: int = FEWEST, negligible: float = NEGLIGIBLE) -> tuple[Advice, str]:
+    def verdict(self, fewest: int = FEWEST, trained: bool = False) -> tuple[Advice, str]:
         if objection := self.screening.objection(fewest):
             return "unusable", objection
         count = self.screening.passed
-        layers = _unadapted(self.norms, self._sample[: max(PROBED[0], count // 3)]) if count >= FEWEST else []
+        probed = self._sample if trained else self._sample[: max(PROBED, count // 3)]
+        layers = _unadapted(self.norms, probed) if count >= FEWEST else []
         if not layers:
             return "use", f"Nothing speaks against adapting to these {count} images."
-        distance = torch.stack([layer.gap for layer in layers[len(layers) // 2 :]]).mean().sqrt()
-        if not distance.isfinite():
+        gaps, half = torch.stack([layer.gap for layer in layers]), (len(layers) + 1) // 2
+        if not gaps.isfinite().all():
             return "unusable", "The model's activations overflow on these images."
-        measured = f"The model's deep layers are {distance:.2f} deviations from their stored statistics"
-        if distance < negligible:
+        early, deep = gaps[:half].mean().sqrt(), gaps[-half:].mean().sqrt()
+        measured = f"The model's deep layers are {deep:.2f} deviations from their stored statistics"
+        if deep < NEGLIGIBLE and not trained:
             return "unneeded", f"{measured}, which is too little to correct."
         if _rises_at_the_end(layers):
             return "unusable", "The images stand out most in the last layers, as those of a single class do."
-        return "use", f"{measured}, and nothing speaks against correcting that."
+        if early < UNSHIFTED:
+            return "unneeded", "To the model's early layers, these images look like its training images."
+        return "use", f"{measured}, and its early layers {early:.2f}."
 
 
 @torch.no_grad()
@@ -89,6 +99,6 @@ def _unadapted(norms: Norms, images: Sequence[Tensor]) -> list[Moments]:
 def _rises_at_the_end(layers: Sequence[Moments]) -> bool:
     if len(layers) < 8:  # so shallow a model has no layers for classes alone
         return False
-    measures = torch.stack([torch.stack([layer.mean_gap, layer.noise[0]]) for layer in layers])
-    gaps, noise = torch.stack([quarter.mean(0) for quarter in measures.tensor_split(4)]).T.tolist()
-    return bool(gaps[3] > max(LATE_RISE * gaps[2], sum(gaps[:3]) / 3, SIGNIFICANT * noise[3]))
+    measures = torch.stack([torch.stack([layer.mean_gap, layer.scatter[0].mean()]) for layer in layers])
+    gaps, scatter = torch.stack([quarter.mean(0) for quarter in measures.tensor_split(4)]).T.tolist()
+    return bool(gaps[3] > max(*gaps[:2], LATE_RISE * gaps[2], CLASS_SHARE * scatter[3]))

@@ -43,19 +43,19 @@ class Moments:
         return self.average[1].square() + self.scatter.sum(0) + self.floor
 
     @property
-    def noise(self) -> Tensor:
+    def _noise(self) -> Tensor:
         """[2]: the squared errors that sampling leaves in the average mean and deviation."""
         return self.scatter.mean(1) / max(self.count - 1, 1)
 
     @property
     def mean_gap(self) -> Tensor:
         """The squared distance from the stored mean, less what sampling alone would add."""
-        return self.mean.square().mean() - self.noise[0]
+        return self.mean.square().mean() - self._noise[0]
 
     @property
     def gap(self) -> Tensor:
         """The same for the mean and the deviation together: a squared Wasserstein distance."""
-        return (self.mean_gap + (self.variance.sqrt() - 1).square().mean() - self.noise[1]).clamp(min=0)
+        return (self.mean_gap + (self.variance.sqrt() - 1).square().mean() - self._noise[1]).clamp(min=0)
 
     @property
     def spread(self) -> Tensor:
