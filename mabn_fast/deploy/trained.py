@@ -51,7 +51,7 @@ class TrainedRun(Served):
             self.require_plain("makes no such sites")
             return super().adapt(model, images, size, method)
         pixels = torch.stack(list(images)).to(self._like.device)
-        advice, reason = guard.advise(model.norms, self.batches(pixels, size), fewest=2)
+        advice, reason = guard.advise(model.norms, self.batches(pixels, size), fewest=2, trained=True)
         if method is None:
             if advice != "use":
                 return {"table": model.norms.table()} if model.serves_tables else {}, advice, reason

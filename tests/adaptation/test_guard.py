@@ -1,0 +1,107 @@
+"""The advice, on faulty images and on models whose gap at each depth is known."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from mabn_fast.adaptation.guard import advise
+from mabn_fast.nn.norms import Norms
+
+NO_NORMS = Norms.every(nn.Identity())
+
+
+def scenes(count, size=32):
+    """Smooth, and each with mean 0 and variance 1 in every channel."""
+    return functional.instance_norm(torch.randn(count, 3, size, size).cumsum(2).cumsum(3))
+
+
+class Gaps(nn.ModuleList):
+    """Norm i sees the images at `gaps[i]` deviations from its stored mean."""
+
+    def __init__(self, gaps):
+        super().__init__(nn.BatchNorm2d(3).eval() for _ in gaps)
+        for norm, gap in zip(self, gaps, strict=True):
+            norm.running_mean.fill_(gap)
+
+    def forward(self, images):
+        return [norm(images) for norm in self]
+
+
+@pytest.mark.parametrize(
+    ("quarters", "advice", "if_trained"),
+    [
+        ((0, 0, 0, 0), "unneeded", "unneeded"),
+        ((0.9, 0.6, 0.2, 0.1), "unneeded", "use"),  # the model copes
+        ((0.5, 0.5, 0.5, 0.5), "use", "use"),
+        ((0.2, 0.4, 0.6, 0.6), "use", "use"),  # a texture, which shows from the middle on
+        ((0.7, 0.4, 0.4, 0.6), "use", "use"),  # a style, such as sketches
+        ((0.2, 0.2, 0.3, 0.5), "unusable", "unusable"),  # one class
+        ((0, 0, 0.4, 0.4), "unneeded", "unneeded"),  # other things, that look the same
+    ],
+)
+def test_advice_follows_the_gaps_depth(quarters, advice, if_trained):
+    norms, images = Norms.every(Gaps(torch.tensor(quarters).repeat_interleave(2))), scenes(16)
+    assert advise(norms, [images])[0] == advice
+    assert advise(norms, [images], trained=True)[0] == if_trained
+
+
+def test_a_rise_within_the_images_own_variety_is_no_single_class():
+    norms, images = Norms.every(Gaps([0.25] * 6 + [0.42] * 2)), scenes(32)
+    varied = images * 0.1 + torch.tensor([-1.0, 1.0]).repeat(16).view(-1, 1, 1, 1)
+    assert "single class" in advise(norms, [images], trained=True)[1]
+    assert advise(norms, [varied], trained=True)[0] == "use"
+
+
+def test_the_sample_is_drawn_from_the_whole_stream():
+    norms, usual, unusual = Norms.every(Gaps([0, 0])), scenes(40), scenes(40) + 1
+    assert advise(norms, [usual])[0] == "unneeded"
+    assert advise(norms, [usual, unusual])[0] == advise(norms, [unusual, usual])[0] == "use"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda x: x[:7], "Too few images: adapting needs 8, and got 7."),
+        (lambda x: x * 0, "16 are blank"),
+        (lambda x: torch.rand(16, 3, 1, 1).expand_as(x), "16 are blank"),
+        (torch.rand_like, "16 are noise"),
+        (lambda x: torch.rand(16, 1, 20, 20).expand(-1, 3, -1, -1), "16 are noise"),
+        (lambda x: functional.interpolate(torch.rand_like(x), 224, mode="bilinear"), "are noise"),
+        (lambda x: torch.randn(16, 2, 400), "16 are noise"),
+        (lambda x: x[:1] + 0.01 * torch.randn_like(x), "15 are copies"),
+        (lambda x: torch.cat([x[:8], x[:8] * torch.inf]), "8 are not finite"),
+    ],
+)
+def test_faulty_sets_are_unusable(spoil, reason):
+    advice, given = advise(NO_NORMS, spoil(scenes(16)).split(5))
+    assert advice == "unusable"
+    assert reason in given
+
+
+@pytest.mark.parametrize(
+    "vary",
+    [
+        lambda x: x + 2 * torch.randn_like(x),  # a scene under heavy noise
+        lambda x: x / 255 - 2,  # a grey level of contrast
+        lambda x: (x * 40 + 128).clamp(0, 255).byte(),
+        lambda x: torch.sin(torch.rand(16, 1, 1) * torch.arange(500)),
+        lambda x: torch.randn(16, 10),
+        lambda x: x.unflatten(2, (2, -1)),
+        lambda x: x[..., :1, :1],
+    ],
+)
+def test_unusual_images_are_usable(vary):
+    assert advise(NO_NORMS, [vary(scenes(16, 64))])[0] == "use"
+
+
+def test_a_few_images_are_not_judged_by_their_gaps():
+    assert advise(Norms.every(Gaps([0] * 6 + [1] * 2)), [scenes(2)], fewest=2)[0] == "use"
+
+
+def test_overflow_is_unusable():
+    model = nn.Sequential(nn.Threshold(0, torch.inf), nn.BatchNorm2d(3)).eval()
+    assert advise(Norms.every(model), [scenes(8)]) == (
+        "unusable",
+        "The model's activations overflow on these images.",
+    )
