@@ -13,6 +13,9 @@ from mabn_fast.kernels.interface import Backend, MaybeTensor, Problem
 from mabn_fast.kernels.reference import REFERENCE
 from mabn_fast.kernels.selection import backend_for
 
+# The kernels know one activation, and its derivative is a mask. Any other must fail, and not be dropped.
+_IS_RELU = {None: False, "relu": True}
+
 
 @dataclass(slots=True)
 class Plan:
@@ -24,7 +27,7 @@ class Plan:
 
     @classmethod
     def of(cls, x: Tensor, num_domains: int, activation: str | None, eps: float) -> Self:
-        return cls(backend_for(x.device), num_domains, prefers_channels_last(x), activation == "relu", eps)
+        return cls(backend_for(x.device), num_domains, prefers_channels_last(x), _IS_RELU[activation], eps)
 
     def problem(self, domain: MaybeTensor) -> Problem:
         return Problem(domain, self.num_domains, self.channels_last)
