@@ -43,7 +43,7 @@ stage() {
   if [[ $absent ]]; then
     verdict="SKIPPED: needs $absent"
   elif ((limit < 10)); then
-    verdict="SKIPPED: no time left"
+    verdict="SKIPPED: no time left" status=1
   else
     timeout --kill-after=5 "$limit" "$@" >"$out/$name.log" 2>&1
     case $? in
@@ -84,11 +84,11 @@ fi
 [[ $device == cpu ]] || wait $! || status=1
 stage info 45 torch python -m mabn_fast.info
 measure bandwidth 40 benchmarks/test_kernels.py -k "bandwidth and native"
+stage kernel-tests 90 "pytest hypothesis safetensors" "${tests[@]}" tests/kernels -k "$kernels"
+stage graph-tests 60 "pytest hypothesis safetensors" "${tests[@]}" tests/engine/test_graphs.py
 measure meta-step 100 benchmarks/test_meta_step.py
 needs=rich measure train 120 benchmarks/test_train.py
 measure cpu-threads 75 benchmarks/test_threads.py
-stage kernel-tests 90 "pytest hypothesis safetensors" "${tests[@]}" tests/kernels -k "$kernels"
-stage graph-tests 60 "pytest hypothesis safetensors" "${tests[@]}" tests/engine/test_graphs.py
 measure bn-add-relu 60 benchmarks/test_kernels.py -k eager
 [[ $device == cpu ]] || measure triton-bandwidth 60 benchmarks/test_kernels.py -k "bandwidth and triton"
 stage layer-tests 120 "pytest hypothesis safetensors" "${tests[@]}" tests/functional -k "$layers"

@@ -9,6 +9,7 @@ import pytest
 import torch
 from common import assert_same, listed
 from PIL import Image
+from safetensors.torch import load_file
 
 import mabn_fast
 from mabn_fast import config, training
@@ -18,6 +19,7 @@ SMALL = {"backbone": "small", "image_size": 32, "batch_size": 16, "support": 8, 
 SMALL |= {"joint_steps": 4, "meta_steps": 4, "optimizer": "sgd"}  # Adam would blow rounding up into steps
 RESNET = {"backbone": "resnet50", "image_size": 224, "support": 12, "query": 16, "precision": "tf32"}
 RESNET |= {"joint_steps": 8, "meta_steps": 8, "joint_lr": 1e-4}
+RATES = {"meta_lr": 1e-3, "inner_lr": 0.05}  # at the paper's, adapting changes less than rounding does
 METHODS = ["mabn", "mabn-plus"]
 
 
@@ -41,18 +43,26 @@ def train(data, out, **settings):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_agreement(record, data, device, tmp_path, method):
-    def probabilities(name, where, graphs):
-        run = train(data, tmp_path / name, method=method, device=where, graphs=graphs, **SMALL)
+    def outcome(name, where, graphs):
+        """What each stage changes: a total would hide a fault in a small step."""
+        run = train(data, tmp_path / name, method=method, device=where, graphs=graphs, **SMALL, **RATES)
+        joint, final = (load_file(run / f"{stage}.safetensors") for stage in ("joint", "model"))
+        learned = torch.cat(
+            [(final[key] - joint[key]).flatten() for key in joint if ".mix." not in f".{key}"]
+        )
         adapter = mabn_fast.load(run, where)
-        return adapter.probabilities(data / "e", adapter.adapt(data / "e"))
+        unadapted = adapter.probabilities(data / "e")
+        adapted = adapter.probabilities(data / "e", adapter.adapt(data / "e", method=method))
+        return {"probabilities": unadapted - 0.5, "meta stage": learned, "adapting": adapted - unadapted}
 
-    expected, errors = probabilities("cpu", "cpu", graphs=False), []
+    expected, errors = outcome("cpu", "cpu", graphs=False), []
     for name in "graphed", "eager":
-        found = probabilities(name, str(device), graphs=name == "graphed")
-        assert_same(found - 0.5, expected - 0.5, 0.01)
-        errors.append(f"{name} {(found - expected).abs().max():.1e}")
+        for part, found in outcome(name, str(device), graphs=name == "graphed").items():
+            # Adam's first steps are signs, which rounding flips where a gradient is near zero.
+            assert_same(found, expected[part], 0.01 if part == "probabilities" else 0.2)
+            errors.append(f"{name} {part} {(found - expected[part]).norm() / expected[part].norm():.1e}")
     record(
-        f"train, adapt and predict, {method}", "agrees with the CPU", f"largest error: {', '.join(errors)}"
+        f"train, adapt and predict, {method}", "agrees with the CPU", f"relative errors: {', '.join(errors)}"
     )
 
 

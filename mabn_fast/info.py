@@ -18,7 +18,10 @@ from torch import Tensor
 
 from mabn_fast.errors import UserError
 from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
+from mabn_fast.functional.domain import run_checked
+from mabn_fast.functional.plan import Plan
 from mabn_fast.functional.statistics import statistics_distance
+from mabn_fast.kernels.interface import Running
 from mabn_fast.kernels.selection import BACKENDS, backend_for
 
 # Of each result's norm. In 16 bits, every activation on the way to the second order is rounded.
@@ -164,6 +167,9 @@ def _results(domain: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
     trained, mean, var = domain_batch_norm(x, weight, bias, domain, _DOMAINS)
     results = {"output": y, "batch mean": mean, "batch variance": var}
     results["distance"] = statistics_distance((mean, var), (inputs[4][0], inputs[5][0]), 1e-5)
+    running = Running(inputs[4][0].clone(), inputs[5][0].clone(), domain.new_zeros(()), 0.5)
+    run_checked(x, None, weight[0], bias[0], None, Plan.of(x, 1, None, 1e-5), running=running)
+    results |= {"running mean": running.mean, "running variance": running.var}
     (results["gradient through the statistics"],) = torch.autograd.grad(trained, x, inputs[1])
     for order, gradients in (("gradient", first), ("second order", second)):
         names = (f"{order} of {name}" for name in ("x", "residual", "weight", "bias"))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast.adaptation import guard
+from mabn_fast.adaptation.logits import blurs
 from mabn_fast.adaptation.screening import Screening
 from mabn_fast.data import Batch, normalise, unlabeled
 from mabn_fast.deploy.readers import RunReader
@@ -52,14 +53,21 @@ class TrainedRun(Served):
             return super().adapt(model, images, size, method)
         pixels = torch.stack(list(images)).to(self._like.device)
         advice, reason = guard.advise(model.norms, self.batches(pixels, size), fewest=2, trained=True)
+        unadapted = {"table": model.norms.table()} if model.serves_tables else {}
         if method is None:
             if advice != "use":
-                return {"table": model.norms.table()} if model.serves_tables else {}, advice, reason
+                return unadapted, advice, reason
             pixels = next(Screening().usable([pixels]), pixels)
         support = Batch(unlabeled(pixels[None], self.seed), self.preprocessing)
+        site = {name: stacked[0] for name, stacked in model.adapt(support).items()}
+        if advice == "use" and self.classes:
+            before, after = (model.predict(support.plain(), each) for each in (None, site))
+            if blurs(before, after):
+                reason = "Adapting would make the predictions on these images less distinct."
+                return site if method else unadapted, "unneeded", reason
         if advice == "use" and (caution := model.caution(support)):
             warnings.warn(caution, stacklevel=4)
-        return {name: stacked[0] for name, stacked in model.adapt(support).items()}, advice, reason
+        return site, advice, reason
 
     def forward(self, model: Method, images: Tensor, sites: list[Tensors | None], domain: Tensor) -> Any:
         if model.plain_network and all("table" in site for site in sites if site) and any(sites):

@@ -46,7 +46,7 @@ def convolution(
         bias is None or (bias.dtype, bias.device, bias.shape) == (dtype, device, weight.shape[:1])
     )
     if is_alike and not (is_cast or x.is_meta):
-        kernels = plan.backend_for(device).convolution(stock, dtype, channels_last, exact_zeros)
+        kernels = plan.backend_now(device).convolution(stock, dtype, channels_last, exact_zeros)
     if isinstance(kernels, Stock) and (weight.requires_grad or not plan.records_gradient(x)):
         return stock.convolve(x, weight, bias)  # our autograd would save nothing
     if is_cast:  # here, so that the backward pass has the same weight

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._C import _functorch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _OLD_VMAP: Any = torch._C._parse_dispatch_key("VmapMode")  # behind `is_grads_batched` and `vectorize=True`
 
@@ -48,3 +49,12 @@ def current_checkpoint() -> object:
         return "reentrant"  # only an autograd function's forward switches this off
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
+
+
+def is_selective_checkpoint() -> bool:
+    """Whether a policy picks the operators that a recomputation skips."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        return False
+    return any(
+        type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()
+    )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mabn_fast.functional.arguments import prefers_channels_last
-from mabn_fast.functional.modes import is_transformed
+from mabn_fast.functional.modes import is_selective_checkpoint, is_transformed
 from mabn_fast.kernels.interface import Backend, MaybeTensor, Problem
 from mabn_fast.kernels.reference import REFERENCE
 from mabn_fast.kernels.selection import backend_for
@@ -27,7 +27,7 @@ class Plan:
 
     @classmethod
     def of(cls, x: Tensor, num_domains: int, activation: str | None, eps: float) -> Self:
-        return cls(backend_for(x.device), num_domains, prefers_channels_last(x), _IS_RELU[activation], eps)
+        return cls(backend_now(x.device), num_domains, prefers_channels_last(x), _IS_RELU[activation], eps)
 
     def problem(self, domain: MaybeTensor) -> Problem:
         return Problem(domain, self.num_domains, self.channels_last)
@@ -35,6 +35,11 @@ class Plan:
     def in_plain_ops(self, mask: MaybeTensor, like: Tensor) -> tuple[Self, MaybeTensor]:
         """This plan and its ReLU mask for the reference back end, which torch can differentiate."""
         return replace(self, backend=REFERENCE), self.backend.unpack_mask(self.problem(None), mask, like)
+
+
+def backend_now(device: torch.device) -> Backend:
+    """The kernels fill tensors that they are given. Were one skipped, its results would stay empty."""
+    return REFERENCE if is_selective_checkpoint() else backend_for(device)
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:

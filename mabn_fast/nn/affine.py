@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mabn_fast.nn.batch_norm import FusedBatchNorm
+from mabn_fast.nn.fusable import has_own_forward
 from mabn_fast.nn.norms import Columns, Norms
 
 
@@ -30,11 +31,17 @@ def affine_call(model: nn.Module, tables: Tensor, domain: Tensor, *args: Any, **
 
 
 def _with_columns(model: nn.Module) -> Norms:
-    if norms := Norms.fused(model):
+    norms, stock = Norms.fused(model), (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    for name, module in model.named_modules():
+        if type(module) in stock and module.weight is not None and not isinstance(module, FusedBatchNorm):
+            if has_own_forward(module) or "_adopted" in vars(module):
+                raise ValueError(
+                    f"the forward of {name or 'the norm'} was replaced, so it can't have columns"
+                )
+            if not norms:
+                raise ValueError("the model's batch norms are not fused; pass it through convert() first")
+    if norms:
         return norms
-    stock = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
-    if any(type(module) in stock and module.weight is not None for module in model.modules()):
-        raise ValueError("the model's batch norms are not fused; pass it through convert() first")
     others = sorted({type(norm.module).__name__ for norm in Norms.every(model)})
     hint = f", only {', '.join(others)}. mabn_fast.Adapter takes those" if others else ""
     raise ValueError(f"the model has no batch norm with a gamma and beta to train{hint}")

@@ -61,10 +61,15 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def _forward(norm: Any, *args: Any, **kwargs: Any) -> Any:
     # A shallow copy, as `DataParallel` and MAML libraries make, holds the original's partial but tensors
-    # of its own. Only the frame of `nn.Module.__call__` knows which of the two was called.
+    # of its own. Only the caller's frame knows which was called: `nn.Module.__call__`'s, or a parent's.
     if not torch.compiler.is_compiling():
-        called = sys._getframe(1).f_locals.get("self")
-        forward = getattr(called, "forward", None)
-        if isinstance(forward, partial) and (forward.func, forward.args) == (_forward, (norm,)):
-            norm = called
+        caller = sys._getframe(1).f_locals.get("self")
+        if caller is not norm and isinstance(caller, nn.Module):
+            holders = [module for module in (caller, *caller.children()) if _runs(module, norm)]
+            norm = holders[0] if holders else norm
     return (fused_class(norm) or type(norm)).forward(norm, *args, **kwargs)
+
+
+def _runs(module: nn.Module, norm: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return isinstance(forward, partial) and (forward.func, forward.args) == (_forward, (norm,))

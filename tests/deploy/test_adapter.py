@@ -262,3 +262,12 @@ def test_a_run_of_plain_training_adapts_as_any_model(trained, sites):
     )
     assert (site.support, site.advice) == (12, expected.advice)
     assert_close(table(site), table(expected))
+
+
+@pytest.mark.parametrize(("scale", "advice"), [(0.1, "unneeded"), (1.0, "use")])
+def test_a_runs_site_that_blurs_its_predictions_is_not_applied(adapter, sites, monkeypatch, scale, advice):
+    own = adapter.served.model.norms.table()
+    monkeypatch.setattr(type(adapter.served.model), "adapt", lambda *_: {"table": scale * own[None]})
+    site = adapter.adapt(sites / "new", support=12)
+    assert site.advice == advice and torch.equal(table(site), own)
+    assert torch.equal(table(adapter.adapt(sites / "new", 12, "mabn-plus")), scale * own)

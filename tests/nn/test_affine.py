@@ -123,3 +123,10 @@ def test_transformed(name):
         actual = torch.func.grad(ours)(tables)
     assert_close(actual, expected)
     assert_close(fused(x), stock(x))
+
+
+def test_a_norm_with_another_forward_is_named_and_not_left_out():
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.BatchNorm2d(3))
+    model[1].forward = lambda x: x
+    with pytest.raises(ValueError, match="forward of 1 was replaced"):
+        affine_table(convert(model))

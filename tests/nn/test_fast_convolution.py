@@ -136,12 +136,24 @@ def test_options_set_after_conversion(layers, options, frozen):
     assert_close(*[(y, torch.autograd.grad(y.square().sum(), x)) for y in outputs])
 
 
-def test_selective_checkpointing_that_saves_everything(layers):
-    x = torch.randn(4, 64, 40, 40, dtype=torch.float64, requires_grad=True)  # results of over 1 MB
-    contexts = partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+@pytest.mark.parametrize(
+    "saves",
+    [
+        lambda op: True,
+        lambda op: not op.is_view and "empty" not in str(op),
+        lambda op: op.namespace != "aten" or "convolution" in str(op),
+    ],
+    ids=["everything", "all but allocations", "costly operators"],
+)
+def test_selective_checkpointing(layers, saves):
+    def policy(_, op, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if saves(op) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    x = torch.randn(1, 64, 40, 40, dtype=torch.float64, requires_grad=True)  # Winograd's result is over 1 MB
+    contexts = partial(create_selective_checkpoint_contexts, policy)
     stock = nn.Sequential(layers()[1], nn.BatchNorm2d(96).double(), nn.ReLU()).eval()
     outputs = [checkpoint(m, x, use_reentrant=False, context_fn=contexts) for m in (convert(stock), stock)]
-    assert_close(*[torch.autograd.grad(y.square().sum(), x) for y in outputs])
+    assert_close(*[torch.autograd.grad(y.square().sum(), [x, *stock.parameters()]) for y in outputs])
 
 
 def test_fake_mode_on_real_tensors(layers):

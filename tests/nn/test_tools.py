@@ -134,10 +134,19 @@ class Listed(nn.ModuleList):
         return sum(layer(x) for layer in self)
 
 
+class CallsForward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        return self.norm.forward(x)
+
+
 def test_a_shallow_copy_uses_its_own_tensors_and_mode():
     norms = Listed([nn.BatchNorm2d(4), BatchNormAct2d(4), FrozenBatchNorm2d(4), nn.BatchNorm2d(4)])
     norms[3].register_forward_hook(lambda _, __, y: -y)
-    stock, fused = pair(nn.Sequential(Block(), norms))
+    stock, fused = pair(nn.Sequential(Block(), norms, CallsForward()))
     assert_same(replica(stock), replica(fused))
     assert kernels(replica(fused)) == kernels(fused)
     x = images()

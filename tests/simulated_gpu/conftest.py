@@ -8,6 +8,8 @@ from functools import cache
 import pytest
 import torch
 
+from simulated_gpu import simulated_gpu
+
 
 @cache
 def _worker():
@@ -17,6 +19,8 @@ def _worker():
 def _hide_gpus():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.pop("MABN_FAST_BACKEND", None)
+    with simulated_gpu():  # autograd counts the devices once, in its first backward pass
+        torch.ones(1, requires_grad=True).sum().backward()
 
 
 def _run(test, arguments):

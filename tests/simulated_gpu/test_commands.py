@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from mabn_fast import adapt, predict, train
+from mabn_fast import adapt, affine_table, convert, load, predict, train
 from simulated_gpu import runtime, simulated_gpu
 
 TINY = (
@@ -72,14 +72,18 @@ def test_graphed_eager_and_resumed_runs_are_identical(data, tmp_path, flags):
 def test_train_adapt_and_predict_agree_with_the_cpu(data, tmp_path, method):
     def outcome(device):
         run, site, table = (str(tmp_path / f"{device}{ending}") for ending in ("", ".safetensors", ".csv"))
-        weights, _ = trained(data, tmp_path / device, f"--method {method} --device {device}")
-        assert adapt.main([run, str(data / "c"), "--out", site, "--device", device]) == 0
+        rates = "--meta-lr 0.01 --inner-lr 0.05" * (method == "mabn")  # the paper's would hide any fault
+        weights, _ = trained(data, tmp_path / device, f"--method {method} --device {device} {rates}")
+        assert adapt.main([run, str(data / "c"), "--out", site, "--method", method, "--device", device]) == 0
         assert predict.main([run, str(data / "c"), "--site", site, "--out", table, "--device", device]) == 0
         with open(table) as file:
             confidences = [float(row["confidence"]) for row in csv.DictReader(file)]
         return weights, load_file(site), torch.tensor(confidences)
 
     expected = outcome("cpu")
+    joint, unadapted = load_file(tmp_path / "cpu/joint.safetensors"), load(tmp_path / "cpu", "cpu").folded()
+    assert max((expected[0][name] - joint[name]).abs().max() for name in joint) > 5e-3
+    assert (expected[1]["table"] - affine_table(convert(unadapted))).abs().max() > 2e-3
     with simulated_gpu() as gpu:
         torch.testing.assert_close(outcome("cuda"), expected, rtol=1e-3, atol=1e-4)
         assert gpu.launches["forward"] and len(expected[2]) == 12

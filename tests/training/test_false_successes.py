@@ -10,6 +10,7 @@ import torch
 from tiny_runs import tiny, train_tiny
 
 from mabn_fast import engine
+from mabn_fast.engine.precision import arithmetic
 from mabn_fast.engine.storage import strict_json
 from mabn_fast.train import main
 
@@ -68,6 +69,17 @@ def test_tf32_is_used_only_when_asked_for(images, tmp_path, monkeypatch, precisi
     monkeypatch.setattr(engine, "train", lambda *a, **k: seen.append(allowed()) or train(*a, **k))
     train_tiny(images, tmp_path, f"--method erm --joint-steps 1 --precision {precision}")
     assert seen == [(precision == "tf32",) * 2] and allowed() == before
+
+
+def test_fp32_overrides_torchs_newer_switches(monkeypatch):
+    convolutions, products = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    with arithmetic("fp32"):  # which also puts things back afterwards
+        monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+        products.fp32_precision = "tf32"
+        with arithmetic("fp32"):
+            assert convolutions.fp32_precision == products.fp32_precision == "ieee"
+        assert products.fp32_precision == "tf32"
+        monkeypatch.undo()
 
 
 def test_a_flag_that_the_method_ignores_gives_a_warning(images, tmp_path, capsys):

@@ -33,7 +33,7 @@ class Chain:
     def _convolved(self) -> Tensor:
         if (conv := self.conv) is not None:
             options = conv.stride, conv.padding, conv.dilation, conv.groups
-            # A norm shifts its input, so nothing behind it can rely on a zero being exact.
+            # A trained norm shifts its input, so nothing behind it relies on a zero being exact.
             self.x = convolution(self.x, conv.weight, conv.bias, *options, exact_zeros=not self.meets_norm)
             self.conv = None
         return self.x
