@@ -8,6 +8,7 @@ a word. So `convert` leaves a norm's class alone, and puts a fused class's `forw
 import sys
 from abc import ABCMeta
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -36,7 +37,9 @@ class Fusable(nn.Module, metaclass=_CountsAdopted):
 
 def adopt(norm: nn.Module, kind: type[Fusable]) -> None:
     """A partial, unlike a bound method, comes through pickle as it is."""
-    vars(norm).update(_adopted=(kind, type(norm).forward), _loan=None, forward=partial(_forward, norm))
+    forward: Any = partial(_forward, norm)
+    forward.__signature__ = signature(partial(kind.forward, norm))  # `torch.export` names inputs by it
+    vars(norm).update(_adopted=(kind, type(norm).forward), _loan=None, forward=forward)
 
 
 def disown(norm: nn.Module) -> None:

@@ -93,6 +93,12 @@ def test_a_converted_norm_is_still_a_fused_one(clone):
     assert vars(revert(fused)).keys() == vars(stock).keys()
 
 
+def test_a_converted_norms_input_keeps_its_name():
+    stock, fused = pair(nn.BatchNorm2d(4))
+    program = torch.export.export(fused.eval(), (x := images(),), dynamic_shapes={"input": None})
+    assert_close(program.module()(x), stock.eval()(x))
+
+
 def test_a_norm_whose_class_is_swapped_runs_as_that_class():
     class Negated(nn.BatchNorm2d):
         def forward(self, x):

@@ -31,6 +31,9 @@ class OnCard(Tensor):
         self.held, self.block = held, block
         return self
 
+    def __format__(self, spec):  # torch formats a lone number only for its own class
+        return format(self.item(), spec) if spec else repr(self)
+
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         raise RuntimeError(f"{op} was called outside the simulation, or in another thread")

@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from mabn_fast import adapt, affine_table, convert, load, predict, train
+from mabn_fast import Adapter, adapt, affine_table, convert, load, predict, train
+from mabn_fast.models.network import build_model
 from simulated_gpu import runtime, simulated_gpu
 
 TINY = (
@@ -87,6 +88,23 @@ def test_train_adapt_and_predict_agree_with_the_cpu(data, tmp_path, method):
     with simulated_gpu() as gpu:
         torch.testing.assert_close(outcome("cuda"), expected, rtol=1e-3, atol=1e-4)
         assert gpu.launches["forward"] and len(expected[2]) == 12
+
+
+@pytest.mark.parametrize("method", [None, "adabn", "tent"])
+def test_an_adapter_of_ones_own_model_agrees_with_the_cpu(method):
+    model, images = build_model("small", 3, 3, 16), torch.randn(9, 3, 16, 16).cumsum(3) + 2
+
+    def outcome(device):
+        adapter = Adapter(model.to(device), classes=["a", "b", "c"])
+        site = adapter.adapt(images, method=method)
+        folded = {name: tensor.cpu() for name, tensor in adapter.folded(site).state_dict().items()}
+        return site.advice, (site.tensors, adapter.probabilities(images, [site, None, site] * 3), folded)
+
+    expected = outcome("cpu")
+    with simulated_gpu() as gpu:
+        found = outcome("cuda")
+        assert found[0] == expected[0] == "use" and gpu.launches["forward"]
+        torch.testing.assert_close(found[1], expected[1], rtol=1e-3, atol=2e-3 if method == "tent" else 1e-4)
 
 
 @pytest.mark.parametrize(("precision", "allows_tf32"), [("fp32", False), ("tf32", True)])
