@@ -50,31 +50,30 @@ def predictions(model, images):
     return torch.cat([getattr(output, "logits", output).argmax(1) for output in outputs])
 
 
-def measured(model, support, scored, score):
-    """The advice, and `score` of each method's predictions. "unguarded" is the blend whatever the advice."""
-    adapter = mabn_fast.Adapter(model)
-    unguarded, has_statistics = adapter.folded(None), any(norm.stored for norm in Norms.every(model))
-    scores = {"none": score(predictions(adapter.folded(None), scored))}
-    for column, method in METHODS.items():
-        if method == "adabn" and not has_statistics:
-            continue
-        site = adapter.adapt(support, method=method)
+def measured(model, support, scored, score, result, columns):
+    """Adds `score` of each column's predictions to `result`. "unguarded" is the blend whatever the advice."""
+    adapter, scores = mabn_fast.Adapter(model), result["scores"]
+    has_statistics = any(norm.stored for norm in Norms.every(model))
+    if "none" not in scores:
+        scores["none"] = score(predictions(adapter.folded(None), scored))
+    for column in columns:
+        site = adapter.adapt(support, method=METHODS[column])
         folded = adapter.folded(site)
         is_same = all(map(torch.equal, folded.state_dict().values(), model.state_dict().values()))
         scores[column] = scores["none"] if is_same else score(predictions(folded, scored))
-        if method is None:
-            advice, reason = site.advice, site.reason
-    scores["unguarded"] = scores["default"]
-    if advice != "use" and has_statistics:
-        write_table(Norms.every(unguarded), blended_table(Norms.every(unguarded), [support]))
-        scores["unguarded"] = score(predictions(unguarded, scored))
-    return {"advice": advice, "reason": reason, "scores": scores}
+        if column == "default":
+            result |= {"advice": site.advice, "reason": site.reason}
+            scores["unguarded"] = scores[column]
+            if site.advice != "use" and has_statistics:
+                blended = adapter.folded(None)
+                write_table(Norms.every(blended), blended_table(Norms.every(blended), [support]))
+                scores["unguarded"] = score(predictions(blended, scored))
 
 
 def classified(name, make_site):
     (model, normalise), site = pretrained(name), make_site()
     support, scored = normalise(site.support), normalise(site.scored)
-    return measured(model, support, scored, lambda predicted: (predicted == site.labels).int().tolist())
+    return model, support, scored, (lambda predicted: (predicted == site.labels).int().tolist())
 
 
 def segmented(options):
@@ -85,7 +84,7 @@ def segmented(options):
     adapter, shown = mabn_fast.Adapter(model), scored[len(scored) // 2][None]
     masks = [predictions(adapter.folded(site), shown)[0] for site in (None, adapter.adapt(support))]
     camvid.picture(shown[0], [*masks, labels[len(scored) // 2]]).save(options.out / "dusk.jpg", quality=85)
-    return measured(model, support, scored, lambda predicted: camvid.confusions(predicted, labels).tolist())
+    return model, support, scored, (lambda predicted: camvid.confusions(predicted, labels).tolist())
 
 
 def sites(options, row, name):
@@ -120,7 +119,7 @@ def sites(options, row, name):
 
 
 def work(options):
-    """Yields each site's key, and the function that measures it."""
+    """Yields each site's key, and the function that gives its model, images and score."""
     for row in [row for row in options.rows if row in ROWS]:
         if row == "dusk":
             yield (row, "segmenter", camvid.DUSK), partial(segmented, options)
@@ -156,7 +155,8 @@ def report(results):
     )
     print("|---|---" + "|--:" * 8 + "|")
     for key, group in rows.items():
-        scores = {c: torch.cat([torch.tensor(r["scores"][c]) for r in group]) for c in group[0]["scores"]}
+        columns = set.intersection(*(set(r["scores"]) for r in group))
+        scores = {c: torch.cat([torch.tensor(r["scores"][c]) for r in group]) for c in columns}
         cells = [f"{len(group)} ({sum(r['advice'] == 'use' for r in group)})", str(len(scores["none"]))]
         cells += [
             f"{figure(scores[c]):.1f}" if c in scores else "" for c in ("none", "adabn", "tent", "default")
@@ -199,16 +199,20 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--rows", nargs="+", choices=[*ROWS, "time"], default=[*ROWS, "time"])
     parser.add_argument("--models", nargs="+", choices=list(SCORED), default=list(SCORED))
+    parser.add_argument("--rivals", nargs="*", choices=["adabn", "tent"], default=["adabn", "tent"])
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of scored photos")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     results = []
-    for key, measure in work(options):
+    for key, prepare in work(options):
         path = options.out / f"{' '.join(key).replace('/', ' ')} x{options.scale:g}.json"
-        if not path.exists():
+        result = json.loads(path.read_text()) if path.exists() else {"key": key, "scores": {}}
+        wanted = {"default", *options.rivals} - ({"adabn"} if VIT in key else set())
+        if missing := sorted(wanted - result["scores"].keys()):
             torch.manual_seed(0)
-            path.write_text(json.dumps({"key": key, **measure()}))
-        results.append(json.loads(path.read_text()))
+            measured(*prepare(), result, missing)
+            path.write_text(json.dumps(result))
+        results.append(result)
     if results:
         report(results)
     if "time" in options.rows:

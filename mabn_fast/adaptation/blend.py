@@ -58,7 +58,11 @@ def _blended(affine: Pair, site: Moments, depth: float) -> Pair:
         return affine
     gap, variance, caution = site.gap, site.variance, (1 - depth) ** 2 + 1 / site.count
     weight = (gap / (gap + caution * site.spread)).nan_to_num()
-    # A channel that has lost variance may have lost its signal, as under blur, so amplifying is warier.
-    variance = 1 + torch.where(variance < 1, weight.square(), weight) * (variance - 1)
-    gamma = affine[0] * variance.rsqrt()
-    return gamma, affine[1] - gamma * weight * site.mean
+    if depth > 0:  # lost variance may be lost signal, as under blur. Only the input's gain is safe to undo
+        weight = torch.where(variance < 1, weight.square(), weight)
+    before, blended = variance.sqrt(), (1 + weight * (variance - 1)).sqrt()
+    # The share of the way to 1 that the output's deviation goes: (before / blended - before) / (1 - before).
+    # The mean goes the same share, since a channel that is centred but still faint would seldom fire.
+    progress = (weight * before * (1 + before) / (blended * (1 + blended))).nan_to_num(1)
+    gamma = affine[0] / blended
+    return gamma, affine[1] + ((1 - progress) * affine[0] - gamma) * site.mean

@@ -5,7 +5,7 @@ appearance that it doesn't cope with is about level. A lopsided mix of classes i
 """
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
 import torch
@@ -22,6 +22,7 @@ PROBED = 12  # or a third of the images, if that is more: so the verdict costs a
 NEGLIGIBLE = 0.25  # stored deviations. Clean photos are 0.2 from a pretrained ResNet's statistics
 UNSHIFTED = 0.1  # the same, in early layers, which a model's own training images stay within
 LATE_RISE = 1.25  # from the third quarter of the norms to the last. One class gives 1.3 to 3
+FADED = 2 / 3  # of the stored variance, in early layers. One class keeps over 0.7, and streaks about half
 CLASS_SHARE = 0.25  # of the variance between images. A class accounts for more, and a chance mix for less
 
 
@@ -72,7 +73,7 @@ class Guard:
         measured = f"The model's deep layers are {deep:.2f} deviations from their stored statistics"
         if deep < NEGLIGIBLE and not trained:
             return "unneeded", f"{measured}, which is too little to correct."
-        if _rises_at_the_end(layers):
+        if _looks_like_one_class(layers):
             return "unusable", "The images stand out most in the last layers, as those of a single class do."
         if early < UNSHIFTED:
             return "unneeded", "To the model's early layers, these images look like its training images."
@@ -96,9 +97,19 @@ def _unadapted(norms: Norms, images: Sequence[Tensor]) -> list[Moments]:
     return list(layers.values())
 
 
-def _rises_at_the_end(layers: Sequence[Moments]) -> bool:
+def _looks_like_one_class(layers: Sequence[Moments]) -> bool:
     if len(layers) < 8:  # so shallow a model has no layers for classes alone
         return False
-    measures = torch.stack([torch.stack([layer.mean_gap, layer.scatter[0].mean()]) for layer in layers])
-    gaps, scatter = torch.stack([quarter.mean(0) for quarter in measures.tensor_split(4)]).T.tolist()
-    return bool(gaps[3] > max(*gaps[:2], LATE_RISE * gaps[2], CLASS_SHARE * scatter[3]))
+
+    def by_quarter(measure: Callable[[Moments], Tensor]) -> list[float]:
+        return [float(part.mean()) for part in torch.stack([*map(measure, layers)]).tensor_split(4)]
+
+    gaps, means = by_quarter(lambda layer: layer.gap), by_quarter(lambda layer: layer.mean_gap)
+    scatter = by_quarter(lambda layer: layer.scatter[0].mean())
+    rises = means[3] > max(LATE_RISE * means[2], CLASS_SHARE * scatter[3])
+    # Two shifts of appearance rise at the end too, since the model takes them for a kind of thing.
+    # A style, such as sketches, stands out more in the first half. Streaks fade images that stay varied.
+    is_style = max(gaps[:2]) > LATE_RISE * gaps[3]
+    is_faded = max(by_quarter(lambda layer: layer.variance.median())[:2]) < FADED
+    is_varied = 2 * by_quarter(lambda layer: layer.spread)[3] > gaps[3]
+    return rises and not is_style and not (is_faded and is_varied)

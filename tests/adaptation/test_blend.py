@@ -46,10 +46,13 @@ def literal(model, images):
             mean, variance = z.mean((0, 2)), z.var((0, 2), correction=0) + layer.eps / unit
             scatter = z.mean(2).var(0, correction=0) + z.std(2, correction=0).var(0, correction=0)
             gap = (mean**2 + (variance.sqrt() - 1) ** 2 - scatter / (n - 1)).mean().clamp(min=0)
-            weight = gap / (gap + ((1 - next(depths)) ** 2 + 1 / n) * (scatter / variance).mean())
-            share = torch.stack([weight**2 if channel < 1 else weight for channel in variance])
-            layer.running_mean += weight * mean * unit.sqrt()
-            layer.running_var = (1 - share + share * variance) * unit - layer.eps
+            depth = next(depths)
+            weight = gap / (gap + ((1 - depth) ** 2 + 1 / n) * (scatter / variance).mean())
+            share = torch.stack([weight**2 if depth and channel < 1 else weight for channel in variance])
+            blended = 1 - share + share * variance
+            left = (1 - (variance / blended).sqrt()) / (1 - variance.sqrt())  # of the deviation's gap
+            layer.running_mean += (mean - left * mean * blended.sqrt()) * unit.sqrt()
+            layer.running_var = blended * unit - layer.eps
         x = layer(x)
     return model
 

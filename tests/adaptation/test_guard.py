@@ -53,6 +53,13 @@ def test_a_rise_within_the_images_own_variety_is_no_single_class():
     assert advise(norms, [varied], trained=True)[0] == "use"
 
 
+def test_faded_images_are_no_single_class_unless_they_are_alike():
+    norms, faded = Norms.every(Gaps([0.2] * 6 + [0.5] * 2)), scenes(32) * 0.5
+    varied = faded + torch.tensor([-0.45, 0.45]).repeat(16).view(-1, 1, 1, 1)
+    assert "single class" in advise(norms, [faded], trained=True)[1]
+    assert advise(norms, [varied], trained=True)[0] == "use"
+
+
 def test_the_sample_is_drawn_from_the_whole_stream():
     norms, usual, unusual = Norms.every(Gaps([0, 0])), scenes(40), scenes(40) + 1
     assert advise(norms, [usual])[0] == "unneeded"
