@@ -23,7 +23,7 @@ class Site(NamedTuple):
 def corrupted(folder, name, count, corruption=None, severity=None):
     """Each name draws its own photos, so that a mean over sites covers the whole folder."""
     pixels, labels = _read(folder)
-    np.random.seed(zlib.crc32(name.encode()))  # the corruptions draw from the global generator too
+    np.random.seed(zlib.crc32(name.encode()))  # the corruptions too, but for glass blur and impulse noise
     chosen = np.random.permutation(len(pixels))[: SUPPORT + count]
     photos = pixels[chosen]
     if corruption:
