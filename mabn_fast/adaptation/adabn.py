@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from mabn_fast.adaptation.statistics import fold, with_batch_statistics
+from mabn_fast.adaptation.statistics import fold, pool, with_batch_statistics
 from mabn_fast.errors import UserError
 from mabn_fast.nn.norms import Columns, Norms, Pair, joined
 
@@ -49,10 +49,8 @@ class PooledStatistics:
     def _with(self, i: int, x: Tensor) -> Pair | None:
         if not (self.norms[i].stored and x.numel()):
             return None
-        (old_mean, old_var), count = self.pooled[i], x[:, 0].numel()
-        var, mean = torch.var_mean(x.to(old_mean.dtype), [0, *range(2, x.dim())], correction=0)
+        old, count = self.pooled[i], x[:, 0].numel()
+        var, mean = torch.var_mean(x.to(old[0].dtype), [0, *range(2, x.dim())], correction=0)
         self.counts[i] += count
-        share = count / self.counts[i]
-        between = share * (1 - share) * (mean - old_mean).square()
-        self.pooled[i] = old_mean.lerp(mean, share), old_var.lerp(var, share) + between
+        self.pooled[i] = pool(old, (mean, var), count / self.counts[i])
         return self.pooled[i]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mabn_fast.adaptation.statistics import pool
 from mabn_fast.functional.statistics import domain_statistics
 from mabn_fast.nn.norms import Norm
 
@@ -23,15 +24,14 @@ class Moments:
         self.average, self.scatter = torch.zeros_like(stored), torch.zeros_like(stored)
 
     def add(self, x: Tensor) -> None:
-        """Pool a batch [N, C, ...] with those before it (Chan's update). Every image weighs the same."""
+        """Pool a batch [N, C, ...] with those before it. Every image weighs the same."""
         mean, var = domain_statistics(x, torch.arange(len(x), device=x.device), len(x))
         images = torch.stack([mean - self.origin, var.sqrt()], dim=1) / self.unit
         scatter, average = torch.var_mean(images, 0, correction=0)
         self.count += len(x)
-        share = len(x) / self.count
-        between = share * (1 - share) * (average - self.average).square()
-        self.average = self.average.lerp(average, share)
-        self.scatter = self.scatter.lerp(scatter, share) + between
+        self.average, self.scatter = pool(
+            (self.average, self.scatter), (average, scatter), len(x) / self.count
+        )
 
     @property
     def mean(self) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mabn_fast.nn.norms import Norms, folded_affine, joined
+from mabn_fast.nn.norms import Norms, Pair, folded_affine, joined
 
 
 def fold(norms: Norms, tables: Tensor, statistics: Tensor) -> Tensor:
@@ -29,3 +29,9 @@ def track_average(norms: Norms, statistics: Tensor) -> None:
     for norm, (mean, var) in zip(norms, norms.split(statistics.mean(0, keepdim=True)), strict=True):
         norm.module.running_mean.lerp_(mean[0], norm.module.momentum)
         norm.module.running_var.lerp_(var[0], norm.module.momentum)
+
+
+def pool(old: Pair, new: Pair, share: float) -> Pair:
+    """The mean and variance of two sets together, of which `new` is this share (Chan's update)."""
+    between = share * (1 - share) * (new[0] - old[0]).square()
+    return old[0].lerp(new[0], share), old[1].lerp(new[1], share) + between
