@@ -8,11 +8,7 @@
 
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define MABN_INLINE __host__ __device__ __forceinline__
-#else
-#define MABN_INLINE inline __attribute__((always_inline))
-#endif
+#include "activations.h"
 
 namespace mabn {
 

@@ -17,6 +17,12 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 
+// From an operator's `int activation, float slope`.
+inline Activation unpack_activation(int64_t kind, double slope) {
+  STD_TORCH_CHECK(kind >= 0 && kind < Activation::kCount, "unknown activation");
+  return {Activation::Kind(kind), slope};
+}
+
 class Unpacker {
  public:
   Unpacker(const Tensor& like, const MaybeTensor& domain, int64_t domains, bool channels_last)
