@@ -41,10 +41,13 @@ def advise(
 
 
 class Guard:
-    """Watches a stream of images go by, and keeps a uniform sample of them for its verdict."""
+    """Watches a stream of images go by, and keeps a uniform sample of them for its verdict.
 
-    def __init__(self, norms: Norms) -> None:
-        self.norms, self.screening = norms, Screening()
+    `prepare` makes the model's input of a batch of them.
+    """
+
+    def __init__(self, norms: Norms, prepare: Callable[[Tensor], Tensor] = lambda images: images) -> None:
+        self.norms, self.prepare, self.screening = norms, prepare, Screening()
         self._sample: list[Tensor] = []
 
     def watch(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -63,7 +66,8 @@ class Guard:
             return "unusable", objection
         count = self.screening.passed
         probed = self._sample if trained else self._sample[: max(PROBED, count // 3)]
-        layers = _unadapted(self.norms, probed) if count >= FEWEST else []
+        batches = (self.prepare(torch.stack([*alike])) for _, alike in groupby(probed, lambda x: x.shape))
+        layers = _unadapted(self.norms, batches) if count >= FEWEST else []
         if not layers:
             return "use", f"Nothing speaks against adapting to these {count} images."
         gaps, half = torch.stack([layer.gap for layer in layers]), (len(layers) + 1) // 2
@@ -81,7 +85,7 @@ class Guard:
 
 
 @torch.no_grad()
-def _unadapted(norms: Norms, images: Sequence[Tensor]) -> list[Moments]:
+def _unadapted(norms: Norms, batches: Iterable[Tensor]) -> list[Moments]:
     """Of the batch norms that the images reach, in the order of their calls."""
     layers: dict[int, Moments] = {}
 
@@ -92,8 +96,8 @@ def _unadapted(norms: Norms, images: Sequence[Tensor]) -> list[Moments]:
 
     if any(norm.stored for norm in norms):
         with norms.lend(columns):
-            for _, alike in groupby(images, lambda image: image.shape):
-                norms.model(torch.stack(list(alike)))
+            for images in batches:
+                norms.model(images)
     return list(layers.values())
 
 

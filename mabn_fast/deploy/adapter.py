@@ -15,7 +15,7 @@ from mabn_fast.deploy.inputs import draw, each_image
 from mabn_fast.deploy.modes import own_modes
 from mabn_fast.deploy.outputs import joined, tensors_in
 from mabn_fast.deploy.readers import Preprocess
-from mabn_fast.deploy.served import Served, Tensors, copied
+from mabn_fast.deploy.served import AnyModule, Served, Tensors, copied
 from mabn_fast.deploy.site import Site
 from mabn_fast.errors import UserError
 
@@ -48,7 +48,7 @@ class Adapter:
             raise UserError("classes must be a list of names, in the order of the model's outputs.")
         with own_modes():
             self._serve(
-                Served(_own_copy(model), preprocess, [] if classes is None else [*classes], "the model")
+                AnyModule(_own_copy(model), preprocess, [] if classes is None else [*classes], "the model")
             )
 
     @classmethod
@@ -82,14 +82,16 @@ class Adapter:
             site = self.adapt_to(
                 map(served.reader, draw(each_image(images, served.reader), support, served.seed)), method
             )
+        if site is None:
+            raise UserError("There are no images to adapt to.")
         if site.advice == "unusable":
             warnings.warn(site.reason, stacklevel=2)
         return site
 
-    def adapt_to(self, images: Iterator[Tensor], method: str | None) -> Site:
-        """To all of these, which the reader has read."""
+    def adapt_to(self, images: Iterator[Tensor], method: str | None) -> Site | None:
+        """To all of these, which the reader has read. None if there are none."""
         if not (first := list(islice(images, 1))):
-            raise UserError("There are no images to adapt to.")
+            return None
         support = 0
 
         def counted() -> Iterator[Tensor]:
@@ -115,21 +117,21 @@ class Adapter:
     def outputs(self, images: Any, site: Sites = None) -> Any:
         """Whatever the model returns, for all the images: logits, masks, boxes, embeddings."""
         with own_modes():
-            results = list(self._each_batch(images, site))
+            results = list(self._each_batch(self._read(images, site), site))
         if not results:
             raise UserError("There are no images.")
         return joined([outputs for outputs, _ in results], [count for _, count in results])
 
     def predict(self, images: Any, site: Sites = None) -> list[Any]:
         """Each image's class name. Without `classes`, its index. If the model has one output, that value."""
-        scores = self._scores(images, site)
+        scores = self.scores_of(self._read(images, site), site)
         if scores.shape[1] == 1:
             return scores[:, 0].tolist()
         return [self.classes[index] if self.classes else index for index in scores.argmax(1).tolist()]
 
     def probabilities(self, images: Any, site: Sites = None) -> Tensor:
         """[images, classes], on the CPU."""
-        scores = self._scores(images, site)
+        scores = self.scores_of(self._read(images, site), site)
         if len(scores) and scores.shape[1] == 1:
             raise UserError("A model with one output, as for regression, has no classes. Use predict().")
         return scores.softmax(1)
@@ -139,7 +141,8 @@ class Adapter:
         with own_modes():
             return self.served.folded(self._tensors(site))
 
-    def _scores(self, images: Any, site: Sites) -> Tensor:
+    def scores_of(self, images: Iterable[Tensor], site: Sites) -> Tensor:
+        """[images, outputs], of images that the reader has read."""
         parts = []
         with own_modes():
             for outputs, count in self._each_batch(images, site):
@@ -156,14 +159,17 @@ class Adapter:
                 parts.append(scores.to("cpu", torch.promote_types(scores.dtype, torch.float32)))
         return torch.cat(parts) if parts else torch.empty(0, max(len(self.classes), 1))
 
-    def _each_batch(self, images: Any, site: Sites) -> Iterator[tuple[Any, int]]:
-        served, sources = self.served, each_image(images, self.served.reader)
-        is_list = isinstance(site, list | tuple)
+    def _read(self, images: Any, site: Sites) -> Iterator[Tensor]:
+        sources = each_image(images, self.served.reader)
+        if isinstance(site, list | tuple) and isinstance(sources, Sequence) and len(site) != len(sources):
+            raise _one_site_each(len(site), len(sources))
+        yield from map(self.served.reader, sources)
+
+    def _each_batch(self, images: Iterable[Tensor], site: Sites) -> Iterator[tuple[Any, int]]:
+        served, is_list = self.served, isinstance(site, list | tuple)
         given: Any = site if is_list else [site]
-        if is_list and isinstance(sources, Sequence) and len(given) != len(sources):
-            raise _one_site_each(len(given), len(sources))
         sites, seen = iter(given) if is_list else repeat(site), 0
-        for batch in served.batches(map(served.reader, sources), self.batch_size):
+        for batch in served.batches(images, self.batch_size):
             chunk, seen = list(islice(sites, len(batch))), seen + len(batch)
             if len(chunk) < len(batch):
                 raise _one_site_each(len(given), "more")

@@ -44,8 +44,6 @@ class Samples(Sequence[OneImage]):
 
 def each_image(images: Any, reader: Reader) -> Iterable[OneImage]:
     """In order. A stream, such as a loader or a generator, is read as needed. The rest gives a sequence."""
-    if isinstance(images, Samples):
-        return images
     if isinstance(images, DataLoader) and images.batch_sampler is not None:
         is_stock = images.collate_fn is default_collate
         return (image for batch in images for image in _of_batch(batch, reader, is_stock))

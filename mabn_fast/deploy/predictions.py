@@ -5,7 +5,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from mabn_fast.deploy.adapter import Adapter, check_count
 from mabn_fast.deploy.destination import as_text
-from mabn_fast.deploy.inputs import Samples, draw
+from mabn_fast.deploy.inputs import draw
 from mabn_fast.deploy.site import Site
 from mabn_fast.engine import replacing
 from mabn_fast.errors import UserError
@@ -38,9 +37,7 @@ def adapt_to_files(
     served = adapter.served
     count = served.support or SUPPORT if support is None else check_count("--support", support)
     batches = _readable_batches(adapter, list(draw(files, count, served.seed)), quiet)
-    images = (image for batch in batches for image in batch[1])
-    first = next(images, None)
-    return None if first is None else adapter.adapt_to(chain([first], images), method)
+    return adapter.adapt_to((image for _, images in batches for image in images), method)
 
 
 def each_site(
@@ -101,10 +98,10 @@ def _readable_batches(
             yield names, images
 
 
-def _cells(adapter: Adapter, read: list[Tensor], site: Site | None) -> list[tuple[str, str]]:
-    images = Samples(read, adapter.served.reader)
-    if len(adapter.classes) < 2:
-        return [(f"{value:.9g}", "") for value in adapter.predict(images, site)]  # every digit of a float32
-    confidences, indices = adapter.probabilities(images, site).max(1)
+def _cells(adapter: Adapter, images: list[Tensor], site: Site | None) -> list[tuple[str, str]]:
+    scores = adapter.scores_of(images, site)
+    if scores.shape[1] == 1:
+        return [(f"{value:.9g}", "") for value in scores[:, 0].tolist()]  # every digit of a float32
+    confidences, indices = scores.softmax(1).max(1)
     pairs = zip(indices.tolist(), confidences.tolist(), strict=True)
     return [(as_text(adapter.classes[index]), f"{confidence:.6f}") for index, confidence in pairs]

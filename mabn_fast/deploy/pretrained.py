@@ -11,11 +11,11 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from mabn_fast.deploy.served import Served
+from mabn_fast.deploy.served import AnyModule
 from mabn_fast.errors import UserError, imported
 
 
-class Pretrained(Served):
+class Pretrained(AnyModule):
     """Each library's subclass gives `preprocessing`, in that library's terms, and `save`."""
 
     preprocessing: dict[str, Any]

@@ -1,4 +1,4 @@
-"""From one image, in any form, to a tensor. Reading that tensor again leaves it as it is."""
+"""From one image, in any form, to a tensor."""
 
 from collections.abc import Callable
 from pathlib import Path

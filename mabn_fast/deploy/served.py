@@ -32,21 +32,16 @@ class Served:
     call borrows a copy of the modules. Threads then need no lock, which a fork could leave locked.
     """
 
-    reader: Reader
     support: int | None = None  # how many images to draw, if not all
     files: Sequence[Path] = ()  # those that it came from, which no output may overwrite
     seed, batch_size = 0, 32
     overflow = "Its inputs may not be scaled as in training, or its precision may be too low."
 
     def __init__(
-        self, model: nn.Module, preprocess: Preprocess | None, classes: Sequence[str], name: str
+        self, model: nn.Module, reader: Reader, classes: Sequence[str], name: str, identity: str
     ) -> None:
-        self.model, self.classes, self.name = convert(model.eval()), tuple(classes), name
-        self.reader = ModelReader(model, preprocess)
-        state = {name: t for name, t in model.state_dict().items() if isinstance(t, Tensor)}
-        self.identity = checksum(
-            {name: t.dequantize() if t.is_quantized else t for name, t in state.items()}, {}
-        )
+        self.model, self.reader, self.classes = model, reader, tuple(classes)
+        self.name, self.identity = name, identity
         self._idle: list[nn.Module] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,10 +107,7 @@ class Served:
             return norms.model(images)
 
     def folded(self, site: Tensors | None) -> nn.Module:
-        model = revert(copied(self.model))
-        if site:
-            write_table(Norms.every(model), site["table"])
-        return model
+        raise NotImplementedError
 
     def _working_copy(self) -> nn.Module:
         model = copied(self.model, share_tensors=True)
@@ -127,6 +119,24 @@ class Served:
         """Has the device and the precision that the model takes."""
         tensors = chain(self.model.parameters(), self.model.buffers())
         return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+
+
+class AnyModule(Served):
+    """A model of which nothing is known but its layers."""
+
+    def __init__(
+        self, model: nn.Module, preprocess: Preprocess | None, classes: Sequence[str], name: str
+    ) -> None:
+        model = convert(model.eval())
+        state = {key: t for key, t in model.state_dict().items() if isinstance(t, Tensor)}
+        identity = checksum({key: t.dequantize() if t.is_quantized else t for key, t in state.items()}, {})
+        super().__init__(model, ModelReader(model, preprocess), classes, name, identity)
+
+    def folded(self, site: Tensors | None) -> nn.Module:
+        model = revert(copied(self.model))
+        if site:
+            write_table(Norms.every(model), site["table"])
+        return model
 
 
 @torch.no_grad()

@@ -3,15 +3,15 @@
 import hashlib
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.adaptation import guard
+from mabn_fast.adaptation.guard import Guard
 from mabn_fast.adaptation.logits import blurs
-from mabn_fast.adaptation.screening import Screening
 from mabn_fast.data import Batch, normalise, unlabeled
 from mabn_fast.deploy.readers import RunReader
 from mabn_fast.deploy.served import Advised, Served, Tensors, copied, write_table
@@ -29,17 +29,17 @@ class TrainedRun(Served):
 
     def __init__(self, run: str | Path, device: torch.device) -> None:
         file = _model_file(RunFolder(run))
-        self.files = [file]
         method, blueprint = load_model(file)
-        self.model, self.classes, self.name = method.to(device), blueprint.classes, str(file)
-        self.preprocessing, self.reader = blueprint.preprocessing, RunReader(blueprint.preprocessing)
+        with file.open("rb") as content:
+            identity = hashlib.file_digest(content, "sha256").hexdigest()
+        self.files, self.preprocessing = [file], blueprint.preprocessing
+        super().__init__(
+            method.to(device), RunReader(self.preprocessing), blueprint.classes, str(file), identity
+        )
         self.training, options = blueprint.settings.training, method.options
         self.seed, self.batch_size = self.training.seed, options.batch_size
         self.support = options.support if method.adapts_on else None
         self.overflow = f"Train it again with a lower {likely_cause('overflow', options)}."
-        with file.open("rb") as content:
-            self.identity = hashlib.file_digest(content, "sha256").hexdigest()
-        self._idle = []
 
     def norms(self, model: Method) -> Norms:
         return _norms(model.network)
@@ -52,12 +52,14 @@ class TrainedRun(Served):
             self.require_plain("makes no such sites")
             return super().adapt(model, images, size, method)
         pixels = torch.stack(list(images)).to(self._like.device)
-        advice, reason = guard.advise(model.norms, self.batches(pixels, size), fewest=2, trained=True)
+        guard = Guard(model.norms, partial(normalise, preprocessing=self.preprocessing))
+        passed = list(guard.watch([pixels]))
+        advice, reason = guard.verdict(fewest=2, trained=True)
         unadapted = {"table": model.norms.table()} if model.serves_tables else {}
         if method is None:
             if advice != "use":
                 return unadapted, advice, reason
-            pixels = next(Screening().usable([pixels]), pixels)
+            pixels = torch.cat(passed)
         support = Batch(unlabeled(pixels[None], self.seed), self.preprocessing)
         site = {name: stacked[0] for name, stacked in model.adapt(support).items()}
         if advice == "use" and self.classes:

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from rich import progress
 from rich.console import Console
 from rich.table import Table
-
-from mabn_fast.errors import UserError
 
 _MEANINGS = {
     "joint": "before meta-training",
@@ -25,11 +22,6 @@ _MEANINGS = {
     "target_labels_norms": "that half, USES TEST LABELS",
     "target_labels_first_conv": "that half, USES TEST LABELS",
 }
-
-
-def check_board(wanted: bool) -> None:
-    if wanted and not find_spec("tensorboard"):
-        raise UserError("--tensorboard needs the tensorboard package: pip install tensorboard")
 
 
 class Bar:

@@ -12,7 +12,7 @@ from mabn_fast import engine
 from mabn_fast.config import Settings
 from mabn_fast.engine import World
 from mabn_fast.engine.precision import arithmetic
-from mabn_fast.errors import UserError
+from mabn_fast.errors import UserError, imported
 from mabn_fast.evaluation.evaluator import Evaluator
 from mabn_fast.evaluation.results import check_comparisons, score_run
 from mabn_fast.kernels.selection import backend_for
@@ -22,7 +22,7 @@ from mabn_fast.runs.folder import RunFolder, unused_folder
 from mabn_fast.runs.model import Blueprint, load_into, save_model
 from mabn_fast.runs.reuse import check_reuse
 from mabn_fast.training.datasets import one_for_each_target, open_data
-from mabn_fast.training.display import Display, check_board
+from mabn_fast.training.display import Display
 from mabn_fast.training.refresh import source_epoch
 from mabn_fast.training.stages import build_stage, check_fits
 
@@ -67,7 +67,8 @@ class Trainer:
         self.training, self.process = settings.training, settings.process
         self.world, self.display, self.folder = world, display, RunFolder(self.process.out or "")
         world.on_main(lambda: self.folder.check_free(self.process.resume))
-        check_board(self.process.tensorboard)
+        if self.process.tensorboard:
+            imported("tensorboard", "--tensorboard")
         self.backend = backend_for(world.device)
         dataset = self.dataset = open_data(settings.source, settings.scoring.splits)
         display.say(*dataset.summary())

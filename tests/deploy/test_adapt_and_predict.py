@@ -73,9 +73,7 @@ def test_only_one_batch_is_decoded_ahead(adapter, photos, monkeypatch):
 
 
 def test_names_stay_text_in_a_spreadsheet(adapter, trained, photos, monkeypatch):
-    monkeypatch.setattr(
-        type(adapter), "probabilities", lambda _, images, site: torch.eye(3)[[0] * len(images)]
-    )
+    monkeypatch.setattr(type(adapter), "scores_of", lambda _, images, site: torch.eye(3)[[0] * len(images)])
     names = ["=1+1.png", "@home.png", "+a.png", 'a,"b".png']
     for name in names:
         shutil.copy(photos / "dog" / "0.png", name)
@@ -142,7 +140,7 @@ def test_an_interruption_leaves_the_old_output(adapter, trained, photos, tmp_pat
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(type(adapter), "probabilities", interrupt)
+    monkeypatch.setattr(type(adapter), "scores_of", interrupt)
     (tmp_path / "old").write_text("precious")
     assert command(predict, trained(), photos, "--out", "old") == 130
     assert (tmp_path / "old").read_text() == "precious" and len(list(tmp_path.iterdir())) == 2

@@ -52,7 +52,7 @@ def test_an_odd_site_loses_no_other(trained, cameras, capsys):
 def test_work_and_memory_are_those_of_one_site_at_a_time(adapter, sites, tmp_path, monkeypatch):
     reader, read, held = type(adapter.served.reader), [], []
     call = reader.__call__
-    monkeypatch.setattr(reader, "__call__", lambda own, x: read.append(type(x) is str) or call(own, x))
+    monkeypatch.setattr(reader, "__call__", lambda own, x: read.append(x) or call(own, x))
 
     def count_sites(_):
         held.append(len(held) in (1, 21) and sum(type(each) is Site for each in gc.get_objects()))
@@ -60,7 +60,7 @@ def test_work_and_memory_are_those_of_one_site_at_a_time(adapter, sites, tmp_pat
     files = list(map(str, files_in(sites)[:2]))
     groups = predictions.each_site(adapter, ((str(n), files) for n in range(22)), None, None)
     assert predictions.write_predictions(adapter, groups, tmp_path / "p.csv", advance=count_sites) == 44
-    assert sum(read) == 2 * 44 and held[21] <= held[1]
+    assert len(read) == 2 * 44 and held[21] <= held[1]
 
 
 @pytest.mark.parametrize(

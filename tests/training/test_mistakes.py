@@ -2,12 +2,12 @@
 
 import shlex
 import shutil
+import sys
 
 import pytest
 from tiny_runs import contents, tiny
 
 from mabn_fast import engine
-from mabn_fast.training import display
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_a_folder_in_use(refused, trained, tmp_path):
 
 
 def test_tensorboard_that_is_not_installed(refused, monkeypatch):
-    monkeypatch.setattr(display, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     assert "pip install tensorboard" in refused("--tensorboard")
 
 
