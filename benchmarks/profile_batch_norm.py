@@ -7,9 +7,11 @@ import torch
 from test_kernels import RESNET50, fused, layers_by_layout, sweep
 
 from mabn_fast.engine.allocator import reuse_freed_memory
-from mabn_fast.kernels.interface import Normaliser, Problem
+from mabn_fast.kernels.activations import Activation
+from mabn_fast.kernels.interface import Derivative, Normaliser, Problem
 from mabn_fast.kernels.selection import backend_for
 
+RELU = Activation("relu")
 PASSES = 7  # three forward, four backward
 
 
@@ -18,8 +20,8 @@ def kernels_alone(layers):
     backend, problem = backend_for(torch.device("cpu")), Problem(None, 1, True)
     for (x, residual, weight, bias), mean, var, dy in layers:
         norm = Normaliser(mean, var, weight, 1e-5)
-        _y, mask = backend.forward(problem, norm, x, bias, residual, True, True)
-        backend.backward(problem, norm, dy, x, mask, (True, True, True))
+        _y, mask = backend.forward(problem, norm, x, bias, residual, RELU, True)
+        backend.backward(problem, norm, dy, x, Derivative(RELU, mask), (True, True, True))
 
 
 if __name__ == "__main__":

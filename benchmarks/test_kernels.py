@@ -9,7 +9,8 @@ from common import LAYOUTS, assert_same, listed
 
 from mabn_fast.engine.precision import arithmetic
 from mabn_fast.functional import frozen_batch_norm
-from mabn_fast.kernels.interface import Normaliser, Problem
+from mabn_fast.kernels.activations import Activation
+from mabn_fast.kernels.interface import Derivative, Normaliser, Problem
 from mabn_fast.kernels.reference import REFERENCE
 from mabn_fast.kernels.selection import backend_for
 
@@ -30,15 +31,15 @@ def backend(request, device, monkeypatch):
 
 def primitives(backend, problem, norm, x, dy, u, v):
     """Each kernel in its fullest form, with the number of activations that it reads and writes."""
-    table = norm.weight
-    forward = partial(backend.forward, problem, norm, x, table, u, True, True)
-    mask, everything = forward()[1], (True, True, True)
+    table, relu = norm.weight, Activation("relu")
+    forward = partial(backend.forward, problem, norm, x, table, u, relu, True)
+    m = Derivative(relu, forward()[1])
     return {
         "forward": (3, forward),
-        "backward": (4, partial(backend.backward, problem, norm, dy, x, mask, everything)),
+        "backward": (4, partial(backend.backward, problem, norm, dy, x, m, (True,) * 3)),
         "double backward": (
             6,
-            partial(backend.double_backward, problem, norm, dy, x, mask, (u, v, table, table), everything),
+            partial(backend.double_backward, problem, norm, dy, x, m, (u, v, table, table), (True,) * 4),
         ),
         "statistics": (1, partial(backend.statistics, problem, x)),
     }

@@ -81,6 +81,13 @@ MABN_INLINE Derivatives<V> gated(Activation f, V z) {
   return times_gate(z, sigmoid_of<V>({z * (linear + bend * z), linear + 3 * bend * z, 6 * bend}));
 }
 
+// t times a derivative at z. Like a mask, Hardswish's flat part stops even a NaN.
+template <class V>
+MABN_INLINE V chained(Activation f, V z, V t, V derivative) {
+  if (f.kind == Activation::Hardswish) return z <= filled<V>(-3) ? V{} : t * derivative;
+  return t * derivative;
+}
+
 // ---- of any kind. Where the kind is a constant, the other kinds' code drops out.
 
 template <class V>
@@ -92,7 +99,7 @@ MABN_INLINE V activated(Activation f, V z) {
 template <class V>
 MABN_INLINE V times_derivative(Activation f, V z, V t) {
   if (f.kind == Activation::None) return t;
-  if (f.is_gated()) return t * gated(f, z).first;
+  if (f.is_gated()) return chained(f, z, t, gated(f, z).first);
   return passes(f, z) ? t : leaked(f, t);
 }
 

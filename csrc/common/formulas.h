@@ -15,16 +15,22 @@ MABN_INLINE V normalised(V centred, V scale, V bias) {
   return centred * scale + bias;
 }
 
-// Written with <= so that NaN passes, as it does in torch.
-template <class V>
-MABN_INLINE auto is_clipped(V z) {
-  return z <= V{};
-}
-
 // weight * s * t + p * h + q, the form of both dx (t = g) and d_dy (t = u).
 template <class V>
 MABN_INLINE V pulled_back(V t, V scale, V centred, V slope, V q) {
   return t * scale + (centred * slope + q);
+}
+
+// What the double backward needs of a gated activation, where `pulled` is the cotangent of g = m * dy.
+template <class V>
+struct Curved {
+  V g, d_dy, d_z;
+};
+
+template <class V>
+MABN_INLINE Curved<V> curved(Activation f, V z, V dy, V pulled) {
+  const Derivatives<V> at = gated(f, z);
+  return {chained(f, z, dy, at.first), chained(f, z, pulled, at.first), chained(f, z, dy * pulled, at.second)};
 }
 
 // Writes one entry of the statistics of `count` values, and moves the running ones toward them.

@@ -22,7 +22,7 @@ struct Problem {
 
   MABN_INLINE int64_t lines_per_image() const { return channels_last ? positions : channels; }
   MABN_INLINE int64_t line_length() const { return channels_last ? channels : positions; }
-  // A ReLU mask holds element i of a line in bit i % 8 of byte i / 8. Lines start on a byte, so
+  // A mask holds element i of a line in bit i % 8 of byte i / 8. Lines start on a byte, so
   // that no two threads share one. Padding bits are unspecified.
   MABN_INLINE int64_t mask_bytes_per_line() const { return (line_length() + 7) / 8; }
 };
@@ -48,9 +48,17 @@ struct Forward {
   Normaliser norm;
   Table bias;
   const void *x, *residual;
-  bool relu;
+  Activation activation;
   void* y;
-  uint8_t* mask;
+  uint8_t* mask;  // of a piecewise-linear activation
+};
+
+// Where the activation's derivative comes from: the forward's mask or, if gated, its x, bias and residual.
+struct Derivative {
+  Activation activation;
+  const uint8_t* mask;
+  Table bias;
+  const void* residual;
 };
 
 struct Backward {
@@ -58,7 +66,7 @@ struct Backward {
   Normaliser norm;
   Table p, q, share;  // with `share`, p and q count -weight * s * share times
   const void *dy, *x;
-  const uint8_t* mask;
+  Derivative derivative;
   void *dx, *dresidual;
   void *dweight, *dbias;  // dense [domains, channels]; both or neither
 };
@@ -68,9 +76,9 @@ struct DoubleBackward {
   Normaliser norm;
   Table p, q;
   const void *dy, *x, *u, *v;
-  const uint8_t* mask;
-  void *d_dy, *d_x;
-  void* d_weight;  // dense [domains, channels]
+  Derivative derivative;
+  void *d_dy, *d_x, *d_residual;  // only a gated activation has d_residual and d_bias
+  void *d_weight, *d_bias;        // dense [domains, channels]
 };
 
 // A layer's running statistics, which follow those of one domain with at least two values.

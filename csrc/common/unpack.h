@@ -60,6 +60,11 @@ class Unpacker {
             shared ? 0 : t->stride(0)};
   }
 
+  Derivative derivative(Activation f, const MaybeTensor& bits, const MaybeTensor& bias, const MaybeTensor& residual) const {
+    STD_TORCH_CHECK(!f.is_gated() || bias, "a gated activation's derivative needs the bias");
+    return {f, mask(bits), table(bias), activation(residual)};
+  }
+
   void* sums(const MaybeTensor& t) const { return dense(t, table_type(), problem.domains * problem.channels); }
 
   void* one_a_domain(const Tensor& t) const { return dense(t, table_type(), problem.domains); }
@@ -103,36 +108,42 @@ class Unpacker {
 template <class Device>
 struct Operators {
   static void forward(Tensor x, MaybeTensor residual, Tensor mean, Tensor var, Tensor weight, Tensor bias,
-                      MaybeTensor domain, int64_t domains, bool channels_last, double eps, bool relu, Tensor y,
-                      MaybeTensor mask) {
+                      MaybeTensor domain, int64_t domains, bool channels_last, double eps, int64_t activation,
+                      double slope, Tensor y, MaybeTensor mask) {
     const Unpacker in(x, domain, domains, channels_last);
     Device::run(Forward{in.problem, {in.table(mean), in.table(var), in.table(weight), eps}, in.table(bias),
-                        in.activation(x), in.activation(residual), relu, in.activation(y), in.mask(mask)},
+                        in.activation(x), in.activation(residual), unpack_activation(activation, slope),
+                        in.activation(y), in.mask(mask)},
                 x);
   }
 
-  static void backward(Tensor dy, MaybeTensor x, MaybeTensor mask, MaybeTensor p, MaybeTensor q, MaybeTensor share,
-                       Tensor mean, Tensor var, Tensor weight, MaybeTensor domain, int64_t domains,
-                       bool channels_last, double eps, MaybeTensor dx, MaybeTensor dresidual, MaybeTensor dweight,
-                       MaybeTensor dbias) {
+  static void backward(Tensor dy, MaybeTensor x, MaybeTensor residual, MaybeTensor mask, MaybeTensor p, MaybeTensor q,
+                       MaybeTensor share, Tensor mean, Tensor var, Tensor weight, MaybeTensor bias, MaybeTensor domain,
+                       int64_t domains, bool channels_last, double eps, int64_t activation, double slope,
+                       MaybeTensor dx, MaybeTensor dresidual, MaybeTensor dweight, MaybeTensor dbias) {
     STD_TORCH_CHECK(!share || (p && q), "share needs p and q");
     STD_TORCH_CHECK(dweight.has_value() == dbias.has_value(), "dweight and dbias come together");
     const Unpacker in(dy, domain, domains, channels_last);
     Device::run(Backward{in.problem, {in.table(mean), in.table(var), in.table(weight), eps}, in.table(p),
-                         in.table(q), in.table(share), in.activation(dy), in.activation(x), in.mask(mask),
+                         in.table(q), in.table(share), in.activation(dy), in.activation(x),
+                         in.derivative(unpack_activation(activation, slope), mask, bias, residual),
                          in.activation(dx), in.activation(dresidual), in.sums(dweight), in.sums(dbias)},
                 dy);
   }
 
-  static void double_backward(Tensor dy, MaybeTensor x, MaybeTensor mask, MaybeTensor u, MaybeTensor v,
-                              MaybeTensor p, MaybeTensor q, Tensor mean, Tensor var, Tensor weight,
-                              MaybeTensor domain, int64_t domains, bool channels_last, double eps,
-                              MaybeTensor d_dy, MaybeTensor d_x, MaybeTensor d_weight) {
+  static void double_backward(Tensor dy, MaybeTensor x, MaybeTensor residual, MaybeTensor mask, MaybeTensor u,
+                              MaybeTensor v, MaybeTensor p, MaybeTensor q, Tensor mean, Tensor var, Tensor weight,
+                              MaybeTensor bias, MaybeTensor domain, int64_t domains, bool channels_last, double eps,
+                              int64_t activation, double slope, MaybeTensor d_dy, MaybeTensor d_x,
+                              MaybeTensor d_residual, MaybeTensor d_weight, MaybeTensor d_bias) {
+    const Activation f = unpack_activation(activation, slope);
+    STD_TORCH_CHECK(f.is_gated() ? !d_bias == !d_weight : !d_bias && !d_residual,
+                    "only a gated activation has d_residual and, with d_weight, d_bias");
     const Unpacker in(dy, domain, domains, channels_last);
     Device::run(DoubleBackward{in.problem, {in.table(mean), in.table(var), in.table(weight), eps}, in.table(p),
                                in.table(q), in.activation(dy), in.activation(x), in.activation(u),
-                               in.activation(v), in.mask(mask), in.activation(d_dy), in.activation(d_x),
-                               in.sums(d_weight)},
+                               in.activation(v), in.derivative(f, mask, bias, residual), in.activation(d_dy),
+                               in.activation(d_x), in.activation(d_residual), in.sums(d_weight), in.sums(d_bias)},
                 dy);
   }
 

@@ -1,10 +1,11 @@
-// With s = 1 / sqrt(var + eps), h = (x - mean) * s, m the ReLU mask and g = m * dy.
+// With s = 1 / sqrt(var + eps), h = (x - mean) * s, z = weight * h + bias + residual, m = f'(z) and g = m * dy.
 // Each kernel is one sweep (see sweep.h); a pass is one read or write of a whole activation.
 #include "kernels.h"
 
 #include <cmath>
 
 #include "../common/formulas.h"
+#include "gated.h"
 #include "sweep.h"
 
 #define BODY(site) (const auto site) MABN_ALWAYS
@@ -16,17 +17,18 @@ namespace {
 template <class A>
 struct Coefficients {
   Buffer<A> storage;
-  A *mean, *s, *scale, *slope, *shift;
+  A *mean, *s, *scale, *slope, *shift, *bias;
 
-  Coefficients(const Problem& problem, const Normaliser& norm, const Table& p, const Table& q)
-      : storage(5 * problem.domains * problem.channels) {
+  Coefficients(const Problem& problem, const Normaliser& norm, const Table& offset, const Table& p, const Table& q)
+      : storage(6 * problem.domains * problem.channels) {
     const int64_t channels = problem.channels, size = problem.domains * channels;
-    mean = storage.data(), s = mean + size, scale = s + size, slope = scale + size, shift = slope + size;
+    mean = storage.data(), s = mean + size, scale = s + size, slope = scale + size, shift = slope + size, bias = shift + size;
     const auto spread = [&](const Table table, A* to) {
       for (int64_t d = 0; d < problem.domains; ++d)
         for (int64_t c = 0; c < channels; ++c) to[d * channels + c] = table.at<A>(d, c);
     };
     spread(norm.mean, mean), spread(norm.var, s), spread(norm.weight, scale), spread(p, slope), spread(q, shift);
+    if (offset.data) spread(offset, bias);
     const A eps = norm.eps;
     for (int64_t i = 0; i < size; ++i) {
       s[i] = 1 / std::sqrt(s[i] + eps);
@@ -54,36 +56,49 @@ void for_each_total(const Problem& problem, const std::vector<double>& totals, c
       visit(d * channels + c, totals[2 * d * channels + c], totals[(2 * d + 1) * channels + c]);
 }
 
-// y = relu(weight * h + bias + residual). Two passes, or three with a residual.
+// y = f(z). Two passes, or three with a residual.
 template <class T, class A = Wide<T>>
 void compute(const Forward& job) {
-  const Coefficients<A> k(job.problem, job.norm, {}, job.bias);
+  const Coefficients<A> k(job.problem, job.norm, {}, {}, job.bias);
   const A *mean = k.mean, *scale = k.scale, *bias = k.shift;
   sweep<T, A>(job.problem, false, on_cache_lines(job.y), [=] BODY(at) {
     auto z = normalised(at.read(job.x) - at.coefficient(mean), at.coefficient(scale), at.coefficient(bias));
     if (job.residual) z = z + at.read(job.residual);
-    at.write(job.y, job.relu ? at.relu(z, job.mask) : z);
+    const auto [kind, slope] = job.activation;
+    if (kind == Activation::Relu) [[likely]] z = at.rectify({Activation::Relu}, z, job.mask);
+    else if (kind == Activation::None) {}
+    else if (kind == Activation::Relu6) z = at.rectify({Activation::Relu6}, z, job.mask);
+    else if (kind == Activation::LeakyRelu) z = at.rectify({Activation::LeakyRelu, slope}, z, job.mask);
+    else [[unlikely]] z = gated_value({kind}, z);
+    at.write(job.y, z);
     return Terms<decltype(z)>{};
   });
 }
 
 // dx = weight * s * g + p * h + q;  dresidual = g;  dweight = sum(g * h);  dbias = sum(g).
-// Two passes for the sums alone, four for everything.
+// Two passes for the sums alone, four for everything, and one more if z needs the residual.
 template <class T, class A = Wide<T>>
 void compute(const Backward& job) {
-  const Coefficients<A> k(job.problem, job.norm, job.p, job.q);
+  const Derivative m = job.derivative;
+  const Coefficients<A> k(job.problem, job.norm, m.bias, job.p, job.q);
   if (job.share.data) k.weigh(job.problem, job.share);
-  const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift;
+  const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift, *bias = k.bias;
   const bool shifted = job.p.data || job.q.data;
+  const bool is_exact = !m.activation.is_gated() && m.activation.kind != Activation::LeakyRelu;
   const auto totals = sweep<T, A>(job.problem, job.dweight, on_cache_lines(job.dx, job.dresidual), [=] BODY(at) {
-    const auto g = at.masked(job.mask, at.read(job.dy));
+    auto g = at.read(job.dy);
+    at.mask(m, g);
     const auto centred = at.read(job.x) - at.coefficient(mean);
+    if (m.activation.is_gated()) [[unlikely]] {
+      const auto z = normalised(centred, at.coefficient(scale), at.coefficient(bias)) + at.read(m.residual);
+      g = gated_gradient(m.activation, z, g);
+    }
     const auto sloped = job.p.data ? centred : decltype(centred){};  // or an infinite x gives 0 * inf
     if (job.dx)
       at.write(job.dx, shifted ? pulled_back(g, at.coefficient(scale), sloped, at.coefficient(slope), at.coefficient(q))
                                : g * at.coefficient(scale));
-    if (job.dresidual) at.write_exact(job.dresidual, g);
-    return Terms<std::decay_t<decltype(g)>>{g * centred, g};
+    if (job.dresidual) at.write(job.dresidual, g, is_exact);
+    return Terms<decltype(g)>{g * centred, g};
   });
   for_each_total(job.problem, totals, [&](int64_t i, double weighted, double plain) {
     static_cast<A*>(job.dweight)[i] = weighted * k.s[i];
@@ -91,24 +106,39 @@ void compute(const Backward& job) {
   });
 }
 
-// d_dy = m * (weight * s * u + v + p * h + q);  d_x = p * s * g;  d_weight = s * sum(g * u).
-// Up to six passes.
+// With t = weight * s * u + v + p * h + q and c = f''(z) * dy * t:  d_dy = m * t;  d_x = p * s * g + weight * s * c;
+// d_residual = c;  d_weight = sum(s * g * u + c * h);  d_bias = sum(c).  Up to six passes, or eight with c.
 template <class T, class A = Wide<T>>
 void compute(const DoubleBackward& job) {
-  const Coefficients<A> k(job.problem, job.norm, job.p, job.q);
-  const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift;
-  const auto totals = sweep<T, A>(job.problem, job.d_weight, on_cache_lines(job.d_dy, job.d_x), [=] BODY(at) {
-    const auto g = at.masked(job.mask, at.read(job.dy)), u = at.read(job.u);
-    if (job.d_dy) {
-      const auto centred = at.read(job.p.data ? job.x : nullptr) - at.coefficient(mean);
-      const auto pulled = pulled_back(u, at.coefficient(scale), centred, at.coefficient(slope), at.coefficient(q));
-      at.write(job.d_dy, at.masked(job.mask, pulled + at.read(job.v)));
+  const Derivative m = job.derivative;
+  const Coefficients<A> k(job.problem, job.norm, m.bias, job.p, job.q);
+  const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift, *bias = k.bias;
+  const bool aligned = on_cache_lines(job.d_dy, job.d_x, job.d_residual);
+  const auto totals = sweep<T, A>(job.problem, job.d_weight, aligned, [=] BODY(at) {
+    using Values = typename decltype(at)::Values;
+    const Values dy = at.read(job.dy), u = at.read(job.u);
+    const auto pulled = [&](Values centred) MABN_ALWAYS {
+      return pulled_back(u, at.coefficient(scale), centred, at.coefficient(slope), at.coefficient(q)) + at.read(job.v);
+    };
+    if (m.activation.is_gated()) [[unlikely]] {
+      const Values centred = at.read(job.x) - at.coefficient(mean);
+      const Values z = normalised(centred, at.coefficient(scale), at.coefficient(bias)) + at.read(m.residual);
+      const auto [g, d_dy, c] = gated_curve(m.activation, z, dy, pulled(centred));
+      if (job.d_dy) at.write(job.d_dy, d_dy);
+      if (job.d_x) at.write(job.d_x, g * at.coefficient(slope) + c * at.coefficient(scale));
+      if (job.d_residual) at.write(job.d_residual, c);
+      return Terms<Values>{g * u + c * centred, c};
     }
+    Values g = dy, t = pulled(at.read(job.d_dy && job.p.data ? job.x : nullptr) - at.coefficient(mean));
+    at.mask(m, g, t);
+    if (job.d_dy) at.write(job.d_dy, t);
     if (job.d_x) at.write(job.d_x, g * at.coefficient(slope));
-    return Terms<std::decay_t<decltype(g)>>{g * u, {}};
+    return Terms<Values>{g * u, {}};
   });
-  for_each_total(job.problem, totals,
-                 [&](int64_t i, double weighted, double) { static_cast<A*>(job.d_weight)[i] = weighted * k.s[i]; });
+  for_each_total(job.problem, totals, [&](int64_t i, double weighted, double plain) {
+    static_cast<A*>(job.d_weight)[i] = weighted * k.s[i];
+    if (job.d_bias) static_cast<A*>(job.d_bias)[i] = plain;
+  });
 }
 
 // Mean and biased variance in one pass. The sums are in fp64 and about a pivot, the first value of

@@ -239,10 +239,10 @@ MABN_INLINE uint32_t to_bits(Flags flags) {
 }
 
 template <int N, class V>
-MABN_INLINE V keep_where(uint32_t bits, int first, V value) {
+MABN_INLINE V keep_where(uint32_t bits, int first, V value, V otherwise) {
   decltype(value == value) lane_bit;
   for (int lane = 0; lane < N; ++lane) lane_bit[lane] = 1 << (first + lane);
-  return (lane_bit & static_cast<int32_t>(bits)) == lane_bit ? value : V{};
+  return (lane_bit & static_cast<int32_t>(bits)) == lane_bit ? value : otherwise;
 }
 
 }  // namespace mabn::cpu

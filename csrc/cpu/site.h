@@ -51,19 +51,16 @@ struct Site {
     return bundle<K>([&](int k) MABN_ALWAYS { return widen<A, N>(load<N>(at + k * N)); });
   }
 
-  MABN_INLINE void write(void* to, Values values) const {
+  // Exact values were read as T, and so need no rounding.
+  MABN_INLINE void write(void* to, Values values, bool are_exact = false) const {
     if constexpr (std::is_same_v<T, BFloat16>)
-      store_bfloat(to, [&](int k) MABN_ALWAYS { return rounded_for_bfloat<N>(values.parts[k]); });
+      store_bfloat(to, [&](int k) MABN_ALWAYS {
+        return are_exact ? (Vector<uint32_t, N>)values.parts[k] : rounded_for_bfloat<N>(values.parts[k]);
+      });
     else if constexpr (std::is_same_v<T, Float16>)
       store(to, bundle<K>([&](int k) MABN_ALWAYS { return to_half<N>(values.parts[k]); }));
     else
       store(to, values);
-  }
-
-  // For values that were read as T, and so need no rounding.
-  MABN_INLINE void write_exact(void* to, Values values) const {
-    if constexpr (!std::is_same_v<T, BFloat16>) write(to, values);
-    else store_bfloat(to, [&](int k) MABN_ALWAYS { return (Vector<uint32_t, N>)values.parts[k]; });
   }
 
   // From a dense [domains, channels] array.
@@ -73,21 +70,25 @@ struct Site {
     });
   }
 
-  MABN_INLINE Values masked(const uint8_t* mask, Values values) const {
-    if (!mask) return values;
+  // Multiplies each of `values` by the derivative of a piecewise-linear activation.
+  MABN_INLINE void mask(const Derivative& from, auto&... values) const {
+    if (!from.mask) return;
     uint32_t bits = 0;
-    std::memcpy(&bits, mask + mask_start + (column >> 3), kMaskBytes);
+    std::memcpy(&bits, from.mask + mask_start + (column >> 3), kMaskBytes);
     bits >>= first_bit();
-    return bundle<K>([&](int k) MABN_ALWAYS { return keep_where<N>(bits, k * N, values.parts[k]); });
+    const auto times = [&](Activation f, Values t) MABN_ALWAYS {
+      return bundle<K>([&](int k) MABN_ALWAYS { return keep_where<N>(bits, k * N, t.parts[k], leaked(f, t.parts[k])); });
+    };
+    if (from.activation.kind != Activation::LeakyRelu) [[likely]] ((values = times({Activation::Relu}, values)), ...);
+    else ((values = times({Activation::LeakyRelu, from.activation.slope}, values)), ...);
   }
 
-  // Also writes the mask, if there is one.
-  MABN_INLINE Values relu(Values z, uint8_t* mask) const {
+  // Applies a piecewise-linear activation of a constant kind. Also writes the mask, if there is one.
+  MABN_INLINE Values rectify(Activation f, Values z, uint8_t* mask) const {
     uint32_t bits = 0;
     const Values y = bundle<K>([&](int k) MABN_ALWAYS {
-      const auto keep = ~is_clipped(z.parts[k]);
-      bits |= to_bits<N>(keep) << k * N;
-      return (V)((decltype(keep))z.parts[k] & keep);
+      bits |= to_bits<N>(passes(f, z.parts[k])) << k * N;
+      return rectified(f, z.parts[k]);
     });
     if (mask) {
       uint8_t* byte = mask + mask_start + (column >> 3);

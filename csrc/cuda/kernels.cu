@@ -27,11 +27,11 @@ struct Launcher {
 
 }  // namespace
 
-void run(const Forward& job, Queue& queue) { launch<ForwardOperation>(job, Launcher{queue}); }
-void run(const Backward& job, Queue& queue) { launch<BackwardOperation>(job, Launcher{queue}); }
-void run(const DoubleBackward& job, Queue& queue) { launch<DoubleBackwardOperation>(job, Launcher{queue}); }
-void run(const Statistics& job, Queue& queue) { launch<StatisticsOperation>(job, Launcher{queue}); }
-void run(const Distance& job, Queue& queue) { launch_distance(job, Launcher{queue}); }
+void run(const Forward& job, Queue& queue) { launch(job, Launcher{queue}); }
+void run(const Backward& job, Queue& queue) { launch(job, Launcher{queue}); }
+void run(const DoubleBackward& job, Queue& queue) { launch(job, Launcher{queue}); }
+void run(const Statistics& job, Queue& queue) { launch(job, Launcher{queue}); }
+void run(const Distance& job, Queue& queue) { launch(job, Launcher{queue}); }
 
 const char* obstacle() {
   cudaFuncAttributes attributes;

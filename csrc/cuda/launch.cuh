@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "distance.cuh"
+#include "gated.cuh"
 #include "sweep.cuh"
 
 namespace mabn::cuda {
@@ -28,8 +29,9 @@ auto variant() {
 // The kernel with the widest packs that the problem allows, their size, and the steps in its rounds.
 template <class T, class Operation>
 auto choose_sweep(const Operation& operation, const Problem& problem) {
-  constexpr int kFull = 16 / sizeof(T);
-  const bool full = fits_packs(operation, problem, kFull, 16);
+  // Eight channels of a gated operation would spill, and its fp64 is bound by arithmetic.
+  constexpr int kFull = !Operation::kIsGated ? 16 / sizeof(T) : sizeof(T) == 8 ? 1 : 4;
+  const bool full = fits_packs(operation, problem, kFull, kFull * sizeof(T));
   if (problem.channels_last) return full ? variant<Operation, T, kFull, true>() : variant<Operation, T, 1, true>();
   if constexpr (kFull == 8)  // 14x14 planes
     if (!full && fits_packs(operation, problem, 4, 8)) return variant<Operation, T, 4, false>();
@@ -56,7 +58,7 @@ void launch_as(const Operation& operation, const Problem& problem, const Launche
 }
 
 template <template <class> class Operation, class Job, class Launcher>
-void launch(const Job& job, const Launcher& launcher) {
+void launch_by_dtype(const Job& job, const Launcher& launcher) {
   switch (job.problem.dtype) {
     case Dtype::Float32: return launch_as<float>(Operation<float>(job), job.problem, launcher);
     case Dtype::Float64: return launch_as<double>(Operation<double>(job), job.problem, launcher);
@@ -66,7 +68,30 @@ void launch(const Job& job, const Launcher& launcher) {
 }
 
 template <class Launcher>
-void launch_distance(const Distance& job, const Launcher& launcher) {
+void launch(const Forward& job, const Launcher& launcher) {
+  if (job.activation.is_gated()) launch_by_dtype<GatedForwardOperation>(job, launcher);
+  else launch_by_dtype<ForwardOperation>(job, launcher);
+}
+
+template <class Launcher>
+void launch(const Backward& job, const Launcher& launcher) {
+  if (job.derivative.activation.is_gated()) launch_by_dtype<GatedBackwardOperation>(job, launcher);
+  else launch_by_dtype<BackwardOperation>(job, launcher);
+}
+
+template <class Launcher>
+void launch(const DoubleBackward& job, const Launcher& launcher) {
+  if (job.derivative.activation.is_gated()) launch_by_dtype<GatedDoubleBackwardOperation>(job, launcher);
+  else launch_by_dtype<DoubleBackwardOperation>(job, launcher);
+}
+
+template <class Launcher>
+void launch(const Statistics& job, const Launcher& launcher) {
+  launch_by_dtype<StatisticsOperation>(job, launcher);
+}
+
+template <class Launcher>
+void launch(const Distance& job, const Launcher& launcher) {
   launcher.launch(job.problem.dtype == Dtype::Float64 ? &distance<double> : &distance<float>, job.problem.domains, job);
 }
 

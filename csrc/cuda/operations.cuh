@@ -1,7 +1,8 @@
 // What each operator does to one element, in arithmetic type A. sweep.cuh supplies the loop.
 //
-// With s = 1 / sqrt(var + eps), h = (x - mean) * s, m the ReLU mask and g = m * dy. A pass is one
-// read or write of a whole activation. An absent input arrives as zero.
+// With s = 1 / sqrt(var + eps), h = (x - mean) * s, z = weight * h + bias + residual, m = f'(z) and g = m * dy.
+// A pass is one read or write of a whole activation. An absent input arrives as zero. These serve the
+// piecewise-linear activations, and gated.cuh the others.
 #pragma once
 
 #include <type_traits>
@@ -15,14 +16,15 @@ template <int Inputs, int Outputs, class Mask>
 struct Streams {
   static constexpr int kInputs = Inputs, kOutputs = Outputs;
   static constexpr bool kReadsMask = std::is_same_v<Mask, const uint8_t>, kWritesMask = std::is_same_v<Mask, uint8_t>;
+  static constexpr bool kIsGated = false;
   const void* in[Inputs];
-  void* out[2];
+  void* out[Outputs > 2 ? Outputs : 2];
   Mask* mask;
 };
 
 template <class A>
 struct Coefficients {
-  A mean, scale, slope, shift;
+  A mean, scale, slope, shift, bias;
 };
 
 template <class A>
@@ -81,21 +83,21 @@ struct alignas(2 * sizeof(A)) Pair {
   __device__ __forceinline__ void merge(const Pair& other) { first += other.first, second += other.second; }
 };
 
-// y = relu(weight * h + bias + residual). Two passes, or three with a residual.
+// y = f(z). Two passes, or three with a residual.
 template <class A>
 struct ForwardOperation : Streams<2, 1, uint8_t> {
   using Tally = Nothing;
   using Sum = Nothing;
   Tables<A> tables;
-  bool relu;
+  Activation f;
 
   explicit ForwardOperation(const Forward& job)
-      : Streams{{job.x, job.residual}, {job.y}, job.mask}, tables{job.norm, {}, job.bias}, relu(job.relu) {}
+      : Streams{{job.x, job.residual}, {job.y}, job.mask}, tables{job.norm, {}, job.bias}, f(job.activation) {}
 
   __device__ __forceinline__ void apply(const Coefficients<A>& k, const A* in, bool& m, A* out, Tally&) const {
     const A z = normalised(in[0] - k.mean, k.scale, k.shift) + in[1];
-    m = !(relu && is_clipped(z));
-    out[0] = m ? z : A(0);
+    m = f.kind == Activation::None || passes(f, z);
+    out[0] = f.kind == Activation::None ? z : rectified(f, z);
   }
 };
 
@@ -106,16 +108,18 @@ struct BackwardOperation : Streams<2, 2, const uint8_t> {
   using Tally = Pair<A>;
   using Sum = Pair<A>;
   Tables<A> tables;
+  Activation f;
   A *dweight, *dbias;
 
   explicit BackwardOperation(const Backward& job)
-      : Streams{{job.dy, job.dweight || job.p.data ? job.x : nullptr}, {job.dx, job.dresidual}, job.mask},
+      : Streams{{job.dy, job.dweight || job.p.data ? job.x : nullptr}, {job.dx, job.dresidual}, job.derivative.mask},
         tables{job.norm, job.p, job.q, job.share},
+        f(job.derivative.activation),
         dweight(static_cast<A*>(job.dweight)),
         dbias(static_cast<A*>(job.dbias)) {}
 
   __device__ __forceinline__ void apply(const Coefficients<A>& k, const A* in, bool& m, A* out, Tally& tally) const {
-    const A g = m ? in[0] : A(0), centred = in[1] - k.mean;
+    const A g = m ? in[0] : leaked(f, in[0]), centred = in[1] - k.mean;
     // Without p, an infinite x must not reach dx as 0 * inf.
     out[0] = pulled_back(g, k.scale, tables.p.data ? centred : A(0), k.slope, k.shift);
     out[1] = g;
@@ -137,19 +141,22 @@ struct DoubleBackwardOperation : Streams<4, 2, const uint8_t> {
   using Tally = Pair<A>;
   using Sum = Pair<A>;
   Tables<A> tables;
+  Activation f;
   A* d_weight;
 
   explicit DoubleBackwardOperation(const DoubleBackward& job)
       : Streams{{job.d_x || job.d_weight ? job.dy : nullptr, job.d_dy && job.p.data ? job.x : nullptr, job.u,
                  job.d_dy ? job.v : nullptr},
                 {job.d_dy, job.d_x},
-                job.mask},
+                job.derivative.mask},
         tables{job.norm, job.p, job.q},
+        f(job.derivative.activation),
         d_weight(static_cast<A*>(job.d_weight)) {}
 
   __device__ __forceinline__ void apply(const Coefficients<A>& k, const A* in, bool& m, A* out, Tally& tally) const {
-    const A g = m ? in[0] : A(0), centred = in[1] - k.mean, u = in[2], v = in[3];
-    out[0] = m ? pulled_back(u, k.scale, centred, k.slope, k.shift) + v : A(0);
+    const A g = m ? in[0] : leaked(f, in[0]), centred = in[1] - k.mean, u = in[2], v = in[3];
+    const A t = pulled_back(u, k.scale, centred, k.slope, k.shift) + v;
+    out[0] = m ? t : leaked(f, t);
     out[1] = g * k.slope;
     tally.first += g * u;
   }

@@ -53,7 +53,8 @@ __device__ __forceinline__ void merge_threads(Sum (&sums)[N], int rank, int coun
 // A round's loads are all requested before any is used: memory is only busy with about 32 KB in
 // flight for each multiprocessor. Beside eight channels' coefficients and sums, four steps would spill.
 template <class Operation, int V, bool ChannelsLast>
-constexpr int kRoundSteps = Operation::kInputs > 2                            ? (V == 1 ? 4 : 2)
+constexpr int kRoundSteps = Operation::kIsGated                               ? (V == 1 ? 2 : 1)
+                            : Operation::kInputs > 2                          ? (V == 1 ? 4 : 2)
                             : Operation::kReadsMask && ChannelsLast && V == 8 ? 3
                                                                               : (V == 1 ? 8 : 4);
 
@@ -143,15 +144,16 @@ struct Round {
     std::conditional_t<(kSteps > 4), unsigned long long, unsigned> kept = 0;  // a byte for each step
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
-      A out[2][V];
+      A out[3][V];
 #pragma unroll
       for (int e = 0; e < V; ++e) {
-        A in[Operation::kInputs], results[2] = {};
+        A in[Operation::kInputs], results[3] = {};
 #pragma unroll
         for (int j = 0; j < Operation::kInputs; ++j) in[j] = packs[i][j][e];
         bool m = Operation::kReadsMask ? masks[i] >> walk.bit >> e & 1 : live[i];
         operation.apply(coefficients[e % kChannels], in, m, results, tallies[e % kChannels]);
-        out[0][e] = results[0], out[1][e] = results[1], kept |= decltype(kept){m} << (8 * i + e);
+        out[0][e] = results[0], out[1][e] = results[1], out[2][e] = results[2];
+        kept |= decltype(kept){m} << (8 * i + e);
       }
 #pragma unroll
       for (int j = 0; j < Operation::kOutputs; ++j)

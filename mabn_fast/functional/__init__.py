@@ -2,5 +2,6 @@
 
 from mabn_fast.functional.domain import domain_batch_norm
 from mabn_fast.functional.frozen import frozen_batch_norm
+from mabn_fast.kernels.activations import Activation
 
-__all__ = ["domain_batch_norm", "frozen_batch_norm"]
+__all__ = ["Activation", "domain_batch_norm", "frozen_batch_norm"]

@@ -6,27 +6,30 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from mabn_fast.kernels.activations import KINDS, Activation
 from mabn_fast.kernels.interface import MaybeTensor, table_dtype
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-# Those that the kernels apply, each with torch's own form of it.
-ACTIVATIONS = {"relu": torch.relu}
+ActivationLike = Activation | str | None
+NAMED = {kind: Activation(kind) for kind in KINDS}
 PLAIN_TYPES = {Tensor, nn.Parameter}  # any other subclass may give torch's operators a meaning of its own
 
 
-def check_call(x: Tensor, activation: str | None, eps: float) -> None:
+def check_call(x: Tensor, eps: float) -> None:
     if x.dim() < 2:
         raise ValueError(f"x must be [N, C, ...], not {list(x.shape)}")
     if x.dtype not in DTYPES:
         raise TypeError(f"x must be float32, float64, bfloat16 or float16, not {x.dtype}")
-    check_activation(activation)
     if not eps >= 0:
         raise ValueError(f"eps must not be negative, but is {eps}")
 
 
-def check_activation(activation: str | None) -> None:
-    if activation not in (None, *ACTIVATIONS):
-        raise ValueError(f"activation must be None or one of {list(ACTIVATIONS)}, not {activation!r}")
+def as_activation(activation: ActivationLike) -> Activation | None:
+    if activation is None or (isinstance(activation, Activation) and activation.kind in KINDS):
+        return activation
+    if isinstance(activation, str) and activation in KINDS:
+        return NAMED[activation]
+    raise ValueError(f"activation must be None or one of {list(KINDS)}, not {activation!r}")
 
 
 def as_tables(x: Tensor, domain: MaybeTensor, num_domains: int, **tables: Tensor) -> list[Tensor]:
@@ -71,10 +74,10 @@ def can_fuse(residual: MaybeTensor, x: Tensor) -> bool:
     )
 
 
-def add_and_activate(y: Tensor, residual: MaybeTensor, activation: str | None) -> Tensor:
-    check_activation(activation)
+def add_and_activate(y: Tensor, residual: MaybeTensor, activation: ActivationLike) -> Tensor:
+    activation = as_activation(activation)
     y = y if residual is None else y + residual
-    return ACTIVATIONS[activation](y) if activation else y
+    return activation(y) if activation else y
 
 
 def prefers_channels_last(x: Tensor) -> bool:

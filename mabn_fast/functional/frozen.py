@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from mabn_fast.functional import arguments, operators
+from mabn_fast.functional.arguments import ActivationLike
 from mabn_fast.functional.modes import is_transformed, needs_plain_ops
 from mabn_fast.functional.plan import Plan, quick_apply, records_gradient
-from mabn_fast.kernels.interface import MaybeTensor, Normaliser
+from mabn_fast.kernels.activations import Activation
+from mabn_fast.kernels.interface import Derivative, MaybeTensor, Normaliser
 from mabn_fast.kernels.reference import REFERENCE
 
 
@@ -20,19 +22,22 @@ def frozen_batch_norm(
     bias: Tensor,
     domain: MaybeTensor = None,
     residual: MaybeTensor = None,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     eps: float = 1e-5,
 ) -> Tensor:
     """activation(weight[d] * (x - mean) / sqrt(var + eps) + bias[d] + residual), with d = domain[n].
 
     `x` is [N, C, ...]. Each of `mean`, `var`, `weight` and `bias` is [C], or [D, C] with a row for
-    each domain. `domain` is an integer [N] in any order, and `activation` is None or "relu".
+    each domain. `domain` is an integer [N] in any order. `activation` is None, "relu", "relu6",
+    "leaky_relu", "silu", "hardswish", "gelu", "gelu_tanh" or, for a slope, `Activation("leaky_relu", 0.1)`.
     The result is differentiable in every float tensor, to any order.
     """
-    inputs = x, mean, var, weight, bias, domain, residual, activation, eps
+    inputs = x, mean, var, weight, bias, domain, residual
+    activation = arguments.as_activation(activation)
     if torch.compiler.is_compiling():
-        return torch.ops.mabn_fast.frozen_batch_norm(operators.backend_key(x.device), *inputs)
-    return _run(*inputs)
+        key = operators.backend_key(x.device)
+        return torch.ops.mabn_fast.frozen_batch_norm(key, *inputs, eps, *operators.fields(activation))
+    return _run(*inputs, activation, eps)
 
 
 def _run(
@@ -43,10 +48,10 @@ def _run(
     bias: Tensor,
     domain: MaybeTensor,
     residual: MaybeTensor,
-    activation: str | None,
+    activation: Activation | None,
     eps: float,
 ) -> Tensor:
-    arguments.check_call(x, activation, eps)
+    arguments.check_call(x, eps)
     if not arguments.can_fuse(residual, x):
         y = _run(x, mean, var, weight, bias, domain, None, None, eps)
         return arguments.add_and_activate(y, residual, activation)
@@ -62,7 +67,7 @@ def _run(
         domain = None
     if needs_plain_ops():
         norm = Normaliser(mean, var, weight, eps)
-        return REFERENCE.forward(plan.problem(domain), norm, x, bias, residual, plan.relu, False)[0]
+        return REFERENCE.forward(plan.problem(domain), norm, x, bias, residual, plan.activation, False)[0]
     if mean.requires_grad or var.requires_grad or is_transformed():  # which hides an outer transform's needs
         mean, var, weight, bias = _fold_statistics(mean, var, weight, bias, eps)
     return run_checked(x, residual, weight, bias, mean, var, domain, plan)
@@ -71,7 +76,7 @@ def _run(
 def run_checked(*inputs: Any) -> Tensor:
     """For a caller that has checked (x, residual, weight, bias, mean, var, domain, plan) itself."""
     if records_gradient(*inputs[:4]):
-        return _apply(*inputs, inputs[-1].relu)[0]
+        return _apply(*inputs, inputs[-1].keeps_mask)[0]
     return FrozenBatchNorm.forward(*inputs, False)[0]
 
 
@@ -87,29 +92,31 @@ class FrozenBatchNorm(torch.autograd.Function):
     def forward(*inputs: Any) -> tuple[Tensor, MaybeTensor]:
         x, residual, weight, bias, mean, var, domain, plan, want_mask = inputs
         norm = Normaliser(mean, var, weight, plan.eps)
-        return plan.backend.forward(plan.problem(domain), norm, x, bias, residual, plan.relu, want_mask)
+        return plan.backend.forward(plan.problem(domain), norm, x, bias, residual, plan.activation, want_mask)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, MaybeTensor]) -> None:
-        x, _, weight, _, mean, var, domain, ctx.plan, _ = inputs
+        x, residual, weight, bias, mean, var, domain, plan, _ = inputs
+        ctx.plan = plan
         ctx.set_materialize_grads(False)
-        # Only the weight's gradient reads x.
-        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight, mean, var, domain, output[1])
+        if not plan.is_gated:  # only the weight's gradient reads x
+            x, residual, bias = x if ctx.needs_input_grad[2] else None, None, None
+        ctx.save_for_backward(x, residual, weight, bias, mean, var, domain, output[1])
 
     @staticmethod
     def backward(ctx: Any, dy: MaybeTensor, _: None) -> tuple[MaybeTensor, ...]:
         if dy is None:
             return (None,) * 9
         need_x, need_residual, need_weight, need_bias = ctx.needs_input_grad[:4]
-        want = need_x, need_residual and ctx.plan.relu, need_weight or need_bias
-        x, weight, mean, var, domain, mask = ctx.saved_tensors
         plan, is_recorded = ctx.plan, torch.is_grad_enabled() or is_transformed()
+        want = need_x, need_residual and plan.activation is not None, need_weight or need_bias
+        *saved, mask = ctx.saved_tensors
         if needs_plain_ops():
             plan, mask = plan.in_plain_ops(mask, dy)
             is_recorded = False
         run = _apply_grad if is_recorded else FrozenBatchNormGrad.forward
-        dx, dresidual, dweight, dbias = run(dy, x, weight, mean, var, domain, mask, plan, want)
-        if need_residual and not ctx.plan.relu:
+        dx, dresidual, dweight, dbias = run(dy, *saved, mask, plan, want)
+        if need_residual and plan.activation is None:
             dresidual = dy
         # Autograd itself adds up the rows of a gradient whose table is shared.
         return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, *(None,) * 5
@@ -118,40 +125,43 @@ class FrozenBatchNorm(torch.autograd.Function):
 class FrozenBatchNormGrad(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple[MaybeTensor, ...]:
-        dy, x, weight, mean, var, domain, mask, plan, want = inputs
-        norm = Normaliser(mean, var, weight, plan.eps)
-        return plan.backend.backward(plan.problem(domain), norm, dy, x, mask, want)
+        dy, x, residual, weight, bias, mean, var, domain, mask, plan, want = inputs
+        norm, m = Normaliser(mean, var, weight, plan.eps), Derivative(plan.activation, mask, bias, residual)
+        return plan.backend.backward(plan.problem(domain), norm, dy, x, m, want)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[MaybeTensor, ...]) -> None:
-        dy, x, *tensors, ctx.plan, _ = inputs
-        dx, dresidual = output[:2]
+        dy, x, *tensors, plan, _ = inputs
+        ctx.plan, (dx, dresidual) = plan, output[:2]
         ctx.set_materialize_grads(False)
-        if dresidual is not None:  # it is all that counts of dy, and a shortcut's batch norm keeps it anyway
-            dy = dresidual
-        elif dx is None and x is not None and not ctx.needs_input_grad[1]:
+        if dresidual is not None and plan.activation.kind in ("relu", "relu6"):
+            dy = dresidual  # it is all that counts of dy, and a shortcut's batch norm keeps it anyway
+        elif dx is None and x is not None and not (plan.is_gated or ctx.needs_input_grad[1]):
             dy = x  # a first layer needs only dy's shape
         ctx.save_for_backward(dy, x, *tensors)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: MaybeTensor) -> tuple[MaybeTensor, ...]:
-        dy, x, weight, mean, var, domain, mask = ctx.saved_tensors
+        dy, x, residual, weight, bias, mean, var, domain, mask = ctx.saved_tensors
         u, _, p, _ = cotangents
-        need_dy, need_x, need_weight = ctx.needs_input_grad[:3]
-        want = need_dy, need_x and p is not None, need_weight and u is not None
+        need_dy, need_x, need_residual, need_weight, need_bias = ctx.needs_input_grad[:5]
         plan = ctx.plan
+        if not plan.is_gated:
+            need_x, need_weight = need_x and p is not None, need_weight and u is not None
         if torch.is_grad_enabled() or is_transformed():  # a third order may follow
             plan, mask = plan.in_plain_ops(mask, dy)
-        problem, norm = plan.problem(domain), Normaliser(mean, var, weight, plan.eps)
-        return *plan.backend.double_backward(problem, norm, dy, x, mask, cotangents, want), *(None,) * 6
+        norm, m = Normaliser(mean, var, weight, plan.eps), Derivative(plan.activation, mask, bias, residual)
+        want = need_dy, need_x, need_residual, need_weight or need_bias
+        return *plan.backend.double_backward(plan.problem(domain), norm, dy, x, m, cotangents, want), *(
+            None,
+        ) * 6
 
 
 _apply, _apply_grad = quick_apply(FrozenBatchNorm), quick_apply(FrozenBatchNormGrad)
 
 operators.define(
     "frozen_batch_norm",
-    "Tensor x, Tensor mean, Tensor var, Tensor weight, Tensor bias, Tensor? domain, Tensor? residual, "
-    "str? activation, float eps",
+    "Tensor x, Tensor mean, Tensor var, Tensor weight, Tensor bias, Tensor? domain, Tensor? residual",
     "Tensor",
     _run,
 )

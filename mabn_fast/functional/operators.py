@@ -5,13 +5,24 @@ from typing import Any
 
 import torch
 
+from mabn_fast.kernels.activations import Activation
 from mabn_fast.kernels.selection import backend_for
 
 
 def define(name: str, arguments: str, results: str, run: Callable[..., Any]) -> None:
-    """`mabn_fast::<name>` takes `backend_key` and then the arguments of `run`."""
-    torch.library.define(f"mabn_fast::{name}", f"(str backend_key, {arguments}) -> {results}")
-    torch.library.impl(f"mabn_fast::{name}", "CompositeImplicitAutograd", lambda _key, *rest: run(*rest))
+    """`mabn_fast::<name>` takes `backend_key`, `arguments`, eps and any activation's fields."""
+
+    def call(_key: str, *inputs: Any) -> Any:
+        *given, eps, kind, slope = inputs
+        return run(*given, Activation(kind, slope) if kind else None, eps)
+
+    schema = f"(str backend_key, {arguments}, float eps, str? activation, float slope) -> {results}"
+    torch.library.define(f"mabn_fast::{name}", schema)
+    torch.library.impl(f"mabn_fast::{name}", "CompositeImplicitAutograd", call)
+
+
+def fields(activation: Activation | None) -> tuple[str | None, float]:
+    return (None, 0.0) if activation is None else (activation.kind, activation.slope)
 
 
 def backend_key(device: torch.device) -> str:

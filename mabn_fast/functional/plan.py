@@ -9,12 +9,10 @@ from torch import Tensor
 
 from mabn_fast.functional.arguments import prefers_channels_last
 from mabn_fast.functional.modes import is_selective_checkpoint, is_transformed
+from mabn_fast.kernels.activations import GATED, Activation
 from mabn_fast.kernels.interface import Backend, MaybeTensor, Problem
 from mabn_fast.kernels.reference import REFERENCE
 from mabn_fast.kernels.selection import backend_for
-
-# The kernels know one activation, and its derivative is a mask. Any other must fail, and not be dropped.
-_IS_RELU = {None: False, "relu": True}
 
 
 @dataclass(slots=True)
@@ -22,18 +20,22 @@ class Plan:
     backend: Backend
     num_domains: int
     channels_last: bool
-    relu: bool
     eps: float
+    activation: Activation | None
+    keeps_mask: bool  # for a piecewise-linear activation's derivative
+    is_gated: bool  # its derivatives need x, the bias and the residual instead
 
     @classmethod
-    def of(cls, x: Tensor, num_domains: int, activation: str | None, eps: float) -> Self:
-        return cls(backend_now(x.device), num_domains, prefers_channels_last(x), _IS_RELU[activation], eps)
+    def of(cls, x: Tensor, num_domains: int, activation: Activation | None, eps: float) -> Self:
+        is_gated = activation is not None and activation.kind in GATED
+        tail = activation, activation is not None and not is_gated, is_gated
+        return cls(backend_now(x.device), num_domains, prefers_channels_last(x), eps, *tail)
 
     def problem(self, domain: MaybeTensor) -> Problem:
         return Problem(domain, self.num_domains, self.channels_last)
 
     def in_plain_ops(self, mask: MaybeTensor, like: Tensor) -> tuple[Self, MaybeTensor]:
-        """This plan and its ReLU mask for the reference back end, which torch can differentiate."""
+        """This plan and its mask for the reference back end, which torch can differentiate."""
         return replace(self, backend=REFERENCE), self.backend.unpack_mask(self.problem(None), mask, like)
 
 

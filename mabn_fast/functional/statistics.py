@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mabn_fast.functional.arguments import prefers_channels_last
-from mabn_fast.kernels.interface import Normaliser, Problem
+from mabn_fast.kernels.interface import Derivative, Normaliser, Problem
 from mabn_fast.kernels.selection import backend_for
 
 
@@ -38,5 +38,6 @@ class _Statistics(torch.autograd.Function):
         # With unit variance and no weight, the backward kernel gives p * (x - mean) + q.
         norm = Normaliser(mean, torch.ones_like(mean), torch.zeros_like(mean), 0.0)
         p, q = 2 * dvar * share, dmean * share
-        dx, *_ = backend_for(x.device).backward(ctx.problem, norm, x, x, None, (True, False, False), p, q)
+        want = True, False, False
+        dx, *_ = backend_for(x.device).backward(ctx.problem, norm, x, x, Derivative(), want, p, q)
         return dx, None

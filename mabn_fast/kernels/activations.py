@@ -24,8 +24,10 @@ GATED = frozenset({"silu", "hardswish", "gelu", "gelu_tanh"})
 
 
 class Activation(NamedTuple):
+    """One of `KINDS`. Where there is no activation, None stands in its place."""
+
     kind: str
-    slope: float = 0.0  # of "leaky_relu" below zero
+    slope: float = 0.01  # of "leaky_relu" below zero
 
     def __call__(self, z: Tensor) -> Tensor:
         """By torch's own operator."""

@@ -11,19 +11,21 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from mabn_fast.kernels.activations import GATED, Activation, operands
 from mabn_fast.kernels.convolution import Kernels, Stock
-from mabn_fast.kernels.interface import MaybeTensor, Normaliser, Problem, Running, table_dtype
+from mabn_fast.kernels.interface import Derivative, MaybeTensor, Normaliser, Problem, Running, table_dtype
 
 _PROBLEM = "Tensor? domain, int num_domains, bool channels_last"
+_OPTIONS = f"{_PROBLEM}, float eps, int activation, float slope"
 _SCHEMAS = {
     "forward": "Tensor x, Tensor? residual, Tensor mean, Tensor var, Tensor weight, Tensor bias, "
-    f"{_PROBLEM}, float eps, bool relu, Tensor(a!) y, Tensor(b!)? mask",
-    "backward": "Tensor dy, Tensor? x, Tensor? mask, Tensor? p, Tensor? q, Tensor? share, "
-    f"Tensor mean, Tensor var, Tensor weight, {_PROBLEM}, float eps, "
+    f"{_OPTIONS}, Tensor(a!) y, Tensor(b!)? mask",
+    "backward": "Tensor dy, Tensor? x, Tensor? residual, Tensor? mask, Tensor? p, Tensor? q, Tensor? share, "
+    f"Tensor mean, Tensor var, Tensor weight, Tensor? bias, {_OPTIONS}, "
     "Tensor(a!)? dx, Tensor(b!)? dresidual, Tensor(c!)? dweight, Tensor(d!)? dbias",
-    "double_backward": "Tensor dy, Tensor? x, Tensor? mask, Tensor? u, Tensor? v, Tensor? p, Tensor? q, "
-    f"Tensor mean, Tensor var, Tensor weight, {_PROBLEM}, float eps, "
-    "Tensor(a!)? d_dy, Tensor(b!)? d_x, Tensor(c!)? d_weight",
+    "double_backward": "Tensor dy, Tensor? x, Tensor? residual, Tensor? mask, Tensor? u, Tensor? v, "
+    f"Tensor? p, Tensor? q, Tensor mean, Tensor var, Tensor weight, Tensor? bias, {_OPTIONS}, "
+    "Tensor(a!)? d_dy, Tensor(b!)? d_x, Tensor(c!)? d_residual, Tensor(d!)? d_weight, Tensor(e!)? d_bias",
     "statistics": f"Tensor x, {_PROBLEM}, float momentum, Tensor(a!) mean, Tensor(b!) var, "
     "Tensor(c!) share, Tensor(d!)? running_mean, Tensor(e!)? running_var, Tensor(f!)? batches",
     "distance": f"Tensor mean, Tensor var, Tensor stored_mean, Tensor stored_var, {_PROBLEM}, float eps, "
@@ -96,7 +98,7 @@ class Compiled:
         x: Tensor,
         bias: Tensor,
         residual: MaybeTensor,
-        relu: bool,
+        activation: Activation | None,
         want_mask: bool,
     ) -> tuple[Tensor, MaybeTensor]:
         x = _dense(problem, x)
@@ -105,7 +107,7 @@ class Compiled:
             lines, length = _lines(problem, x)
             mask = x.new_empty((lines, (length + 7) // 8), dtype=torch.uint8)
         inputs = x, *_all_dense(problem, residual), *_rows(norm.mean, norm.var, norm.weight, bias)
-        self._launch("forward", inputs, problem, norm.eps, relu, y, mask)
+        self._launch("forward", inputs, problem, norm.eps, *operands(activation), y, mask)
         return y, mask
 
     def backward(
@@ -114,7 +116,7 @@ class Compiled:
         norm: Normaliser,
         dy: Tensor,
         x: MaybeTensor,
-        mask: MaybeTensor,
+        derivative: Derivative,
         want: tuple[bool, bool, bool],
         p: MaybeTensor = None,
         q: MaybeTensor = None,
@@ -127,8 +129,10 @@ class Compiled:
             _new_sums(problem, dy) if want[2] else None,
             _new_sums(problem, dy) if want[2] else None,
         )
-        inputs = dy, *_all_dense(problem, x), mask, *_rows(p, q, share, norm.mean, norm.var, norm.weight)
-        self._launch("backward", inputs, problem, norm.eps, *results)
+        activation, mask, bias, residual = derivative
+        tables = _rows(p, q, share, norm.mean, norm.var, norm.weight, bias)
+        inputs = dy, *_all_dense(problem, x, residual), mask, *tables
+        self._launch("backward", inputs, problem, norm.eps, *operands(activation), *results)
         return results
 
     def double_backward(
@@ -137,19 +141,22 @@ class Compiled:
         norm: Normaliser,
         dy: Tensor,
         x: MaybeTensor,
-        mask: MaybeTensor,
+        derivative: Derivative,
         cotangents: tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor],
-        want: tuple[bool, bool, bool],
-    ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
-        dy = _dense(problem, dy)
+        want: tuple[bool, bool, bool, bool],
+    ) -> tuple[MaybeTensor, ...]:
+        dy, (activation, mask, bias, residual) = _dense(problem, dy), derivative
+        is_gated = activation is not None and activation.kind in GATED
         results = (
             _new_activation(dy) if want[0] else None,
             _new_activation(dy, is_second=True) if want[1] else None,
-            _new_sums(problem, dy) if want[2] else None,
+            _new_activation(dy) if want[2] and is_gated else None,
+            _new_sums(problem, dy) if want[3] else None,
+            _new_sums(problem, dy) if want[3] and is_gated else None,
         )
-        x, u, v = _all_dense(problem, x, *cotangents[:2])
-        inputs = dy, x, mask, u, v, *_rows(*cotangents[2:], norm.mean, norm.var, norm.weight)
-        self._launch("double_backward", inputs, problem, norm.eps, *results)
+        x, residual, u, v = _all_dense(problem, x, residual, *cotangents[:2])
+        inputs = dy, x, residual, mask, u, v, *_rows(*cotangents[2:], norm.mean, norm.var, norm.weight, bias)
+        self._launch("double_backward", inputs, problem, norm.eps, *operands(activation), *results)
         return results
 
     def statistics(

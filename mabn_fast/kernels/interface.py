@@ -1,16 +1,17 @@
 """The primitives that every back end provides. None of them knows about autograd.
 
-With s = 1 / sqrt(var + eps), h = (x - mean) * s, m the ReLU mask and g = m * dy. Sums run over each
-domain and channel. An input that is None counts as zero, and a mask that is None as all ones.
+With s = 1 / sqrt(var + eps), h = (x - mean) * s, z = weight * h + bias + residual, f the activation,
+m = f'(z) and g = m * dy. Sums run over each domain and channel. An input that is None counts as zero.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from mabn_fast.kernels.activations import Activation
 from mabn_fast.kernels.convolution import Kernels, Stock
 
 MaybeTensor = Tensor | None
@@ -40,6 +41,18 @@ class Normaliser:
     eps: float
 
 
+class Derivative(NamedTuple):
+    """Where m comes from: the forward's mask or, for a gated activation, its x, bias and residual.
+
+    With neither, m is 1.
+    """
+
+    activation: Activation | None = None
+    mask: MaybeTensor = None
+    bias: MaybeTensor = None
+    residual: MaybeTensor = None
+
+
 @dataclass(slots=True)
 class Running:
     """A layer's running statistics: each a dense [C] in `table_dtype`, and their int64 count of batches."""
@@ -60,10 +73,10 @@ class Backend(Protocol):
         x: Tensor,
         bias: Tensor,
         residual: MaybeTensor,
-        relu: bool,
+        activation: Activation | None,
         want_mask: bool,
     ) -> tuple[Tensor, MaybeTensor]:
-        """y = relu(weight * h + bias + residual), and m in the back end's own form."""
+        """y = f(z) and, for a piecewise-linear f, the mask of where m is 1, in the back end's own form."""
 
     def backward(
         self,
@@ -71,7 +84,7 @@ class Backend(Protocol):
         norm: Normaliser,
         dy: Tensor,
         x: MaybeTensor,
-        mask: MaybeTensor,
+        derivative: Derivative,
         want: tuple[bool, bool, bool],
         p: MaybeTensor = None,
         q: MaybeTensor = None,
@@ -90,13 +103,15 @@ class Backend(Protocol):
         norm: Normaliser,
         dy: Tensor,
         x: MaybeTensor,
-        mask: MaybeTensor,
+        derivative: Derivative,
         cotangents: tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor],
-        want: tuple[bool, bool, bool],
-    ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
-        """d_dy = m * (weight * s * u + v + p * h + q); d_x = p * s * g; d_weight = s * sum(g * u).
+        want: tuple[bool, bool, bool, bool],
+    ) -> tuple[MaybeTensor, ...]:
+        """Given the cotangents u, v, p and q of `backward`'s results, the gradients of its inputs.
 
-        u, v, p and q are the cotangents of `backward`'s four results. `want` selects the three here.
+        With t = weight * s * u + v + p * h + q and c = f''(z) * dy * t, they are d_dy = m * t;
+        d_x = p * s * g + weight * s * c; d_residual = c; d_weight = sum(s * g * u + c * h); d_bias = sum(c).
+        `want` selects the first three and the two sums. Unless f is gated, d_residual and d_bias are None.
         """
 
     def statistics(
@@ -115,7 +130,7 @@ class Backend(Protocol):
         """
 
     def unpack_mask(self, problem: Problem, mask: MaybeTensor, like: Tensor) -> MaybeTensor:
-        """m as a boolean tensor, the form that the reference back end takes."""
+        """The mask as a boolean tensor, the form that the reference back end takes."""
 
     def convolution(
         self, stock: Stock, dtype: torch.dtype, channels_last: bool, exact_zeros: bool

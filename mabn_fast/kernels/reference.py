@@ -4,13 +4,14 @@ Every operation here is differentiable, so this back end also serves orders that
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from mabn_fast.kernels.activations import GATED, Activation
 from mabn_fast.kernels.convolution import Stock
-from mabn_fast.kernels.interface import MaybeTensor, Normaliser, Problem, Running, table_dtype
+from mabn_fast.kernels.interface import Derivative, MaybeTensor, Normaliser, Problem, Running, table_dtype
 
 
 def _counts(problem: Problem, x: Tensor) -> Tensor:
@@ -37,10 +38,6 @@ def _widen(values: Tensor) -> Tensor:
     return values.to(table_dtype(values.dtype))
 
 
-def _masked(mask: MaybeTensor, values: Tensor) -> Tensor:
-    return values if mask is None else torch.where(mask, values, 0)
-
-
 def _inverse_deviation(norm: Normaliser) -> Tensor:
     return (norm.var + norm.eps).rsqrt()
 
@@ -60,6 +57,48 @@ def _pull_back(
     return result if q is None else result + _spread(problem, q, t)
 
 
+def _z(problem: Problem, norm: Normaliser, h: Tensor, bias: Tensor, residual: MaybeTensor) -> Tensor:
+    z = h * _spread(problem, norm.weight, h) + _spread(problem, bias, h)
+    return z if residual is None else z + residual
+
+
+def _passes(kind: str, z: Tensor) -> Tensor:
+    return ~(z <= 0) if kind == "relu" else (z > 0) & (z < 6) if kind == "relu6" else z > 0
+
+
+def _gated_derivative(kind: str, z: Tensor, order: int) -> Tensor:
+    """The first or second derivative of z * gate(z)."""
+    if kind == "hardswish":
+        return torch.where(z >= 3, 1, z / 3 + 0.5) if order == 1 else (z.abs() < 3).to(z.dtype) / 3
+    if kind == "gelu":
+        slope = (-z * z / 2).exp() / math.sqrt(2 * math.pi)
+        return (1 + (z / math.sqrt(2)).erf()) / 2 + z * slope if order == 1 else 2 * slope - z * (z * slope)
+    # The gate is the sigmoid of a cubic.
+    linear, cubic = (1, 0) if kind == "silu" else (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)
+    bend = cubic * z
+    gate, rate = (z * (linear + bend * z)).sigmoid(), linear + 3 * bend * z
+    slope = gate * (1 - gate)
+    if order == 1:
+        return gate + z * slope * rate
+    return 2 * slope * rate + z * slope * ((1 - 2 * gate) * rate * rate + 6 * bend)
+
+
+def _times_derivative(
+    problem: Problem, norm: Normaliser, x: MaybeTensor, derivative: Derivative, like: Tensor, order: int = 1
+) -> Callable[[Tensor], Tensor]:
+    """Multiplies by f'(z), or by a gated activation's f''(z). Where f is flat, not even a NaN passes."""
+    activation, mask, bias, residual = derivative
+    if activation is None or activation.kind not in GATED:
+        leak = activation.slope if activation and activation.kind == "leaky_relu" else None
+        return lambda t: t if mask is None else torch.where(mask, t, 0 if leak is None else t * leak)
+    assert bias is not None
+    z = _z(problem, norm, _standardise(problem, norm, x, like), bias, residual)
+    factor = _gated_derivative(activation.kind, z, order)
+    if activation.kind == "hardswish":
+        return lambda t: torch.where(z <= -3, 0, t * factor)
+    return lambda t: t * factor
+
+
 class Reference:
     name = "reference"
 
@@ -70,13 +109,13 @@ class Reference:
         x: Tensor,
         bias: Tensor,
         residual: MaybeTensor,
-        relu: bool,
+        activation: Activation | None,
         want_mask: bool,
     ) -> tuple[Tensor, MaybeTensor]:
-        z = _standardise(problem, norm, x, x) * _spread(problem, norm.weight, x) + _spread(problem, bias, x)
-        if residual is not None:
-            z = z + residual
-        return (z.relu() if relu else z).to(x.dtype), ~(z <= 0) if want_mask else None
+        z = _z(problem, norm, _standardise(problem, norm, x, x), bias, residual)
+        if activation is None:
+            return z.to(x.dtype), None
+        return activation(z).to(x.dtype), _passes(activation.kind, z) if want_mask else None
 
     def backward(
         self,
@@ -84,14 +123,14 @@ class Reference:
         norm: Normaliser,
         dy: Tensor,
         x: MaybeTensor,
-        mask: MaybeTensor,
+        derivative: Derivative,
         want: tuple[bool, bool, bool],
         p: MaybeTensor = None,
         q: MaybeTensor = None,
         share: MaybeTensor = None,
     ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
         want_dx, want_dresidual, want_sums = want
-        g = _masked(mask, _widen(dy))
+        g = _times_derivative(problem, norm, x, derivative, dy)(_widen(dy))
         if share is not None:
             factor = -norm.weight * _inverse_deviation(norm) * share
             p, q = (None if t is None else t * factor for t in (p, q))
@@ -108,20 +147,27 @@ class Reference:
         norm: Normaliser,
         dy: Tensor,
         x: MaybeTensor,
-        mask: MaybeTensor,
+        derivative: Derivative,
         cotangents: tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor],
-        want: tuple[bool, bool, bool],
-    ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
+        want: tuple[bool, bool, bool, bool],
+    ) -> tuple[MaybeTensor, ...]:
         u, v, p, q = cotangents
         u = _widen(torch.zeros_like(dy) if u is None else u)
-        g, s = _masked(mask, _widen(dy)), _inverse_deviation(norm)
-        d_dy = d_x = None
-        if want[0]:
-            pulled = _pull_back(problem, norm, u, x, p, q)
-            d_dy = _masked(mask, pulled if v is None else pulled + v).to(dy.dtype)
-        if want[1]:
-            d_x = (g * _spread(problem, s * (0 if p is None else p), dy)).to(dy.dtype)
-        return d_dy, d_x, s * _sum(problem, g * u) if want[2] else None
+        times_m, s = _times_derivative(problem, norm, x, derivative, dy), _inverse_deviation(norm)
+        g, t = times_m(_widen(dy)), _pull_back(problem, norm, u, x, p, q)
+        t = t if v is None else t + v
+        d_x, d_weight = g * _spread(problem, s * (0 if p is None else p), dy), s * _sum(problem, g * u)
+        c = d_bias = None
+        if derivative.activation and derivative.activation.kind in GATED:
+            c = _times_derivative(problem, norm, x, derivative, dy, order=2)(dy * t)
+            d_x, d_bias = d_x + c * _spread(problem, norm.weight * s, dy), _sum(problem, c)
+            d_weight = d_weight + _sum(problem, c * _standardise(problem, norm, x, dy))
+        return (
+            times_m(t).to(dy.dtype) if want[0] else None,
+            d_x.to(dy.dtype) if want[1] else None,
+            c.to(dy.dtype) if want[2] and c is not None else None,
+            *((d_weight, d_bias) if want[3] else (None, None)),
+        )
 
     def statistics(
         self, problem: Problem, x: Tensor, running: Running | None = None

@@ -1,4 +1,4 @@
-"""torch's batch norm layers on the fused kernels, with an optional residual and ReLU."""
+"""torch's batch norm layers on the fused kernels, with an optional residual and activation."""
 
 import torch
 from torch import Tensor, nn
@@ -6,9 +6,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from mabn_fast.functional import domain, domain_batch_norm, frozen, frozen_batch_norm
 from mabn_fast.functional.arguments import (
-    ACTIVATIONS,
     DTYPES,
+    ActivationLike,
     add_and_activate,
+    as_activation,
     can_fuse,
     is_channels_last,
 )
@@ -21,7 +22,9 @@ from mabn_fast.nn.fusable import Fusable
 class FusedBatchNorm(Fusable, _BatchNorm):
     """What the fused layers share. `forward(x)` is torch's; the other two arguments are extra."""
 
-    def forward(self, input: Tensor, residual: Tensor | None = None, activation: str | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, activation: ActivationLike = None
+    ) -> Tensor:
         self._check_input_dim(input)
         if self._loan is not None:
             return self._loan.fused(_in_output_layout(input), residual, activation)
@@ -116,15 +119,13 @@ def _track(
 
 
 def _direct_plan(
-    x: Tensor, residual: Tensor | None, weight: Tensor, activation: str | None, eps: float
+    x: Tensor, residual: Tensor | None, weight: Tensor, activation: ActivationLike, eps: float
 ) -> Plan | None:
     """The plan of an ordinary call, or None if it needs the public functions' casts or dispatch."""
     if torch.compiler.is_compiling() or is_transformed():
         return None
-    is_direct = (
-        weight.dtype == table_dtype(x.dtype) and activation in (None, *ACTIVATIONS) and can_fuse(residual, x)
-    )
-    return Plan.of(x, 1, activation, eps) if is_direct else None
+    is_direct = weight.dtype == table_dtype(x.dtype) and can_fuse(residual, x)
+    return Plan.of(x, 1, as_activation(activation), eps) if is_direct else None
 
 
 def _in_output_layout(x: Tensor) -> Tensor:

@@ -19,12 +19,12 @@ from mabn_fast.nn.fusion.syntax import Link
 from mabn_fast.nn.fusion.variants import Variant
 from mabn_fast.nn.twin import open_modules
 
-_NO_CHAIN = "no ReLU was found that is the only reader of its output"
+_NO_CHAIN = "no activation was found that is the only reader of its output"
 
 
 class Finding(NamedTuple):
     layer: str
-    kernel: str  # "bn+add+relu", "bn+relu", "bn", or "stock" for a layer that was left as it is
+    kernel: str  # such as "bn+add+relu", "bn+silu" or "bn", or "stock" for a layer that was left as it is
     reason: str = ""  # why no more was fused
 
 
@@ -53,7 +53,9 @@ def explain(model: nn.Module) -> Explanation:
         ):
             activation = own_activation(module)
             use = (
-                (f"bn+{activation}", "") if activation else ("bn", "its own `drop` or `act` runs separately")
+                (f"bn+{activation.kind}", "")
+                if activation
+                else ("bn", "its own `drop` or `act` runs separately")
             )
             findings.append(Finding(name, *use))
         elif isinstance(module, Fusable):
@@ -89,13 +91,14 @@ def _verdict(owner: nn.Module, link: Link) -> tuple[str, str]:
     if not is_fused_norm(norm := last_layer(source)) or _hides(source, norm):
         return "bn", f"`{link.source}` has a hook, or a forward of its own"
     if name := obstacle(owner, norm, link.through, link.past):
-        return "bn", f"`{name}` runs between it and the ReLU"
+        return "bn", f"`{name}` runs between it and the activation"
     if link.reader.startswith("."):
         activation = SPELLINGS.get(link.reader[1:])
     else:
-        activation = fusable_kind(last_layer(getattr(owner, link.reader, None), 0))
+        found = fusable_kind(last_layer(getattr(owner, link.reader, None), 0))
+        activation = found.kind if found else None
     if activation is None:
-        return "bn", f"`{link.reader}` has a hook, or is no longer a ReLU"
+        return "bn", f"`{link.reader}` has a hook, or is no longer an activation that is fused"
     return "bn" + "+add" * link.adds + f"+{activation}", ""
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast.functional import frozen_batch_norm
-from mabn_fast.functional.arguments import DTYPES, add_and_activate
+from mabn_fast.functional.arguments import DTYPES, ActivationLike, add_and_activate
+from mabn_fast.kernels.activations import Activation
 from mabn_fast.nn.batch_norm import FusedBatchNorm2d
 from mabn_fast.nn.fusable import Fusable
 from mabn_fast.nn.fusion.activations import fusable_kind
@@ -19,7 +20,7 @@ class FusedNormAct(FusedBatchNorm2d):
     drop: nn.Module
     act: nn.Module
 
-    def forward(self, x: Tensor, residual: Tensor | None = None, activation: str | None = None) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None, activation: ActivationLike = None) -> Tensor:
         normalise = FusedBatchNorm2d.forward
         if is_transparent(self.drop) and is_transparent(self.act):
             return normalise(self, x, residual, activation)
@@ -28,8 +29,8 @@ class FusedNormAct(FusedBatchNorm2d):
         return add_and_activate(y, residual, activation)
 
 
-def own_activation(norm: Any) -> str | None:
-    """The name of a `FusedNormAct`'s `act`, if its kernel may apply it."""
+def own_activation(norm: Any) -> Activation | None:
+    """A `FusedNormAct`'s `act`, if its kernel may apply it."""
     return fusable_kind(norm.act) if is_transparent(norm.drop) else None
 
 
@@ -42,7 +43,7 @@ class FusedFrozenNorm(Fusable):
     bias: Tensor
     eps: float
 
-    def forward(self, x: Tensor, residual: Tensor | None = None, activation: str | None = None) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None, activation: ActivationLike = None) -> Tensor:
         if self._loan is not None:
             return self._loan.fused(x, residual, activation)
         tables = self.running_mean, self.running_var, self.weight, self.bias

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
+from mabn_fast.functional.arguments import ActivationLike
 from mabn_fast.functional.modes import current_checkpoint
 from mabn_fast.nn.batch_norm import FusedBatchNorm
 from mabn_fast.nn.fusable import Fusable
@@ -156,7 +157,7 @@ class Loan:
     index: int
     checkpoints: tuple[object, ...] | None  # those that it may run in; None if no backward pass can follow
 
-    def fused(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+    def fused(self, x: Tensor, residual: Tensor | None, activation: ActivationLike) -> Tensor:
         gamma, beta, domain, statistics = self._columns_for(x)
         module, tail = self.norm.module, (residual, activation, self.norm.eps)
         if statistics is None and not (module.training and isinstance(module, FusedBatchNorm)):

@@ -3,6 +3,20 @@
 import torch
 from torch.nn import functional as F
 
+from mabn_fast.functional import Activation
+
+ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    Activation("leaky_relu", -1.5): lambda z: F.leaky_relu(z, -1.5),
+    "silu": F.silu,
+    "hardswish": F.hardswish,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
+}
+
 
 def row(table, d):
     """Contiguous, because torch's backward misreads a strided weight."""
@@ -35,7 +49,7 @@ def _by_domain(normalise, x, domain, residual, activation):
     for d in domain.unique().tolist():
         y[domain == d] = normalise(x[domain == d].double().contiguous(), d)
     y = y if residual is None else y + residual
-    return y.relu() if activation else y
+    return ACTIVATIONS[activation](y)
 
 
 def gradients(outputs, inputs, cotangents, **options):

@@ -279,7 +279,7 @@ def test_an_index_out_of_range(device, index):
         ({"domain": None}, ValueError, "must give each image's"),
         ({"domain": torch.zeros(2)}, TypeError, "integers"),
         ({"domain": torch.tensor([0])}, ValueError, "one index an image"),
-        ({"activation": "gelu"}, ValueError, "gelu"),
+        ({"activation": "mish"}, ValueError, "mish"),
         ({"eps": -1.0}, ValueError, "eps"),
         ({"eps": torch.nan}, ValueError, "eps"),
     ],

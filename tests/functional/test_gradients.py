@@ -59,13 +59,13 @@ def test_batch_statistics(device, layout, activation):
     check(function, leaves(device, layout))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_third_order(device, layout):
+@pytest.mark.parametrize(("layout", "activation"), [*((each, "relu") for each in LAYOUTS), ("rows", "silu")])
+def test_third_order(device, layout, activation):
     mean, var = torch.rand(2, 11, dtype=torch.float64, device=device) + 0.5
     domain = torch.tensor([2, 0, 1, 0, 0], device=device)
 
     def gradients(x, residual, weight, bias):
-        y = frozen_batch_norm(x, mean, var, weight, bias, domain, residual, "relu")
+        y = frozen_batch_norm(x, mean, var, weight, bias, domain, residual, activation)
         return torch.autograd.grad(y.pow(3).sum(), (x, residual, weight, bias), create_graph=True)
 
     check(gradients, leaves(device, layout))

@@ -1,9 +1,12 @@
 """Random shapes, strides and domain assignments against stock ops, to second order, in float64."""
 
+import itertools
+
+import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from stock_norm import gradients, stock_batch, stock_frozen
+from stock_norm import ACTIVATIONS, gradients, stock_batch, stock_frozen
 from torch.testing import assert_close
 
 from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
@@ -30,7 +33,7 @@ class Draw:
         self.domain = torch.tensor(indices, device=device)
         space = self.draw(st.lists(st.sampled_from([1, 2, 3, 7]), max_size=3))
         self.shape = len(indices), self.draw(st.sampled_from([1, 2, 3, 8, 17, 33])), *space
-        self.activation = self.draw(st.sampled_from([None, "relu"]))
+        self.activation = self.draw(st.sampled_from(list(ACTIVATIONS)))
 
     def values(self, shape):
         values = torch.randn(shape, dtype=torch.float64, device=self.device)
@@ -83,3 +86,23 @@ def test_batch_statistics(device, data):
     leaves = x, weight, bias, residual = case.leaves()
     arguments = x, weight, bias, case.domain, case.domains, residual, case.activation, 0.01
     case.compare(domain_batch_norm(*arguments), stock_batch(*arguments), leaves)
+
+
+@pytest.mark.parametrize("activation", list(ACTIVATIONS)[2:], ids=str)
+def test_each_activation_with_any_two_inputs_that_need_gradients(device, activation):
+    """What is saved, and which results are computed, depend on both."""
+    domain, layouts = torch.tensor([1, 0, 1], device=device), itertools.cycle(LAYOUTS.values())
+    mean, var = torch.rand(2, 9, dtype=torch.float64, device=device) + 0.5
+    for index, chosen in enumerate(itertools.combinations_with_replacement(range(4), 2)):
+        shapes = (3, 9, 3), (2, 9), (2, 9), (3, 9, 3)
+        inputs = [next(layouts)(2 * torch.randn(s, dtype=torch.float64, device=device)) for s in shapes]
+        leaves = [inputs[i].requires_grad_() for i in set(chosen)]
+        x, weight, bias, residual = inputs
+        results = []
+        for frozen, batch in (frozen_batch_norm, domain_batch_norm), (stock_frozen, stock_batch):
+            y = frozen(x, mean, var, weight, bias, domain, residual, activation)
+            if index % 3 == 1:
+                y = y + batch(x, weight, bias, domain, 2, residual, activation)[0]
+            first = gradients([y], leaves, [y.cos()], create_graph=True)
+            results.append((y, first, gradients(first, leaves, [t.detach().cos() for t in leaves])))
+        assert_close(*results, rtol=1e-9, atol=1e-9)

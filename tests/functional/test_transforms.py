@@ -1,12 +1,14 @@
 """torch.func, forward mode and the compiler: each gives the right derivative or raises."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
+from mabn_fast.functional import Activation, domain_batch_norm, frozen_batch_norm
 
 DOMAIN = torch.tensor([1, 0, 1, 0])
 
@@ -113,6 +115,20 @@ def test_compiled_second_order(ours, by_hand):
     assert_close(second_order(compiled, *inputs()), second_order(by_hand, *inputs()))
 
 
+@pytest.mark.parametrize("name", ["nested_grad", "hessian", "compiled"])
+def test_other_activations(name):
+    def model(fuses, x, table):
+        for activation in Activation("leaky_relu", 0.3), Activation("silu"):
+            inputs = x, table[2], table[3].exp(), table[0], table[1], DOMAIN, x.cos()
+            x = frozen_batch_norm(*inputs, activation) if fuses else activation(frozen_batch_norm(*inputs))
+        return x
+
+    ours, in_steps, run = partial(model, True), partial(model, False), TRANSFORMS.get(name, second_order)
+    if name == "compiled":
+        ours = torch.compile(ours, backend="eager", fullgraph=True)
+    assert_close(run(ours, *inputs()), run(in_steps, *inputs()))
+
+
 def test_ahead_of_time_autograd_refuses_a_second_order():
     with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
         second_order(torch.compile(frozen, backend="aot_eager", fullgraph=True), *inputs())
@@ -134,7 +150,7 @@ def test_opcheck(layout):
         torch.randn(4, 3, 2, 5).contiguous(memory_format=layout).requires_grad_() for _ in range(2)
     )
     weight, bias = (torch.randn(2, 3, requires_grad=True) for _ in range(2))
-    tail = residual, "relu", 1e-5
+    tail = residual, 1e-5, "relu", 0.0
     for operator, arguments in (
         (
             torch.ops.mabn_fast.frozen_batch_norm,

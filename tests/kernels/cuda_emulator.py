@@ -1,6 +1,6 @@
 """The shipped CUDA source, compiled for the host under ASan and UBSan, as a back end for CPU tensors.
 
-A request is int64s (the operator, its scalars and sizes, the number of tensors), then each tensor's
+A request is 8-byte numbers (the operator, its scalars and sizes, the number of tensors), then each tensor's
 size, misalignment, row stride and bytes. The reply is a line with the number of launches and any
 failed assertion, then each tensor's bytes.
 """
@@ -50,9 +50,10 @@ class EmulatedCuda(RemoteBackend):
         tensors = [value for name, value in arguments.items() if name not in scalars]
         like, send = tensors[0], self.process.stdin.write
         real = scalars["momentum" if operator == "statistics" else "eps"]
-        options = list(self.operators).index(operator), self.as_if_large, scalars.get("relu", 0), real
+        activation = scalars.get("activation", 0), scalars.get("slope", 0)
+        options = list(self.operators).index(operator), self.as_if_large, *activation, real
         sizes = *like.shape[:2], math.prod(like.shape[2:]), scalars["num_domains"], scalars["channels_last"]
-        send(struct.pack("3qd7q", *options, DTYPES.index(like.dtype), *sizes, len(tensors)))
+        send(struct.pack("3q2d7q", *options, DTYPES.index(like.dtype), *sizes, len(tensors)))
         for t in tensors:
             if t is None:
                 send(struct.pack("3q", -1, 0, 0))

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import numpy as np
 import torch
 
-from mabn_fast.kernels.interface import Normaliser, Problem, Running, table_dtype
+from mabn_fast.kernels import reference
+from mabn_fast.kernels.activations import GATED, Activation
+from mabn_fast.kernels.interface import Derivative, Normaliser, Problem, Running, table_dtype
 from mabn_fast.kernels.reference import REFERENCE
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
@@ -30,11 +33,12 @@ class Case:
     domains: str = "uniform"
     offset: int = 0  # of each activation in its storage, in elements
     as_if_large: bool = False  # see RemoteBackend
+    kind: str = "relu"  # of activation
 
     def __str__(self):
         words = ["x".join(map(str, self.shape)), "last" if self.channels_last else "planes"]
         words += [self.dtype, self.domains, f"+{self.offset}" * bool(self.offset), "long" * self.as_if_large]
-        return "-".join(filter(None, words))
+        return "-".join(filter(None, [*words, self.kind * (self.kind != "relu")]))
 
 
 class Inputs:
@@ -58,6 +62,8 @@ class Inputs:
             rows = () if shared else (self.num_domains,)
             table = torch.randn(*rows, channels, dtype=table_dtype(self.dtype))
             self.values[name] = table.abs() + 0.1 if name == "var" else table
+        if case.kind == "relu6":
+            self.values["x"] *= 4
         self.values["share"], self.running = None, None
 
     def train(self):
@@ -80,10 +86,14 @@ class Inputs:
     def expect(self, primitive, want=None, magnitudes=False):
         """With `magnitudes`, each result's terms are all made positive: rounding errors scale with that."""
         values = {name: t if t is None or name == "mask" else t.double() for name, t in self.values.items()}
-        if magnitudes:
-            values = {name: t if t is None or name == "mask" else t.abs() for name, t in values.items()}
-            values |= {name: -values[name] for name in ("mean", "share") if values[name] is not None}
-        return self._call(REFERENCE, primitive, want, values, self.domain)
+        if not magnitudes:
+            return self._call(REFERENCE, primitive, want, values, self.domain)
+        values = {name: t if t is None or name == "mask" else t.abs() for name, t in values.items()}
+        values |= {name: -values[name] for name in ("mean", "share") if values[name] is not None}
+        want = (False, False) if primitive == "forward" else want
+        # A gated activation's derivatives are about 1 at most, and carry the error of z too.
+        with mock.patch.object(reference, "_gated_derivative", lambda kind, z, order: 1 + z):
+            return self._call(REFERENCE, primitive, want, values, self.domain)
 
     def check(self, backend, device, primitive, want=None):
         results = self.run(backend, device, primitive, want)
@@ -94,7 +104,8 @@ class Inputs:
         slack = [m if m is None else 8 * self.unit * m for m in magnitudes]
         if primitive == "forward" and results[1] is not None:
             z = self.expect(primitive, (False, False))[0]
-            assert ((results[1] == expected[1]) | (z.abs() < slack[0])).all(), "wrong mask"
+            to_kink = torch.minimum(z.abs(), (z - 6).abs()) if self.case.kind == "relu6" else z.abs()
+            assert ((results[1] == expected[1]) | (to_kink < slack[0])).all(), "wrong mask"
             results, expected = results[:1], expected[:1]
         for index, (result, exact) in enumerate(zip(results, expected, strict=True)):
             assert (result is None) == (exact is None)
@@ -106,12 +117,17 @@ class Inputs:
         norm = Normaliser(t["mean"], t["var"], t["weight"], self.eps)
         if primitive == "statistics":
             return list(backend.statistics(problem, t["x"], None if backend is REFERENCE else self.running))
+        activation, is_gated = Activation(self.case.kind, 0.3), self.case.kind in GATED
         if primitive == "forward":
-            y, mask = backend.forward(problem, norm, t["x"], t["bias"], t["residual"], *want or (True, True))
+            activates, want_mask = want or (True, not is_gated)
+            tail = t["residual"], activation if activates else None, want_mask
+            y, mask = backend.forward(problem, norm, t["x"], t["bias"], *tail)
             return [y, backend.unpack_mask(problem, mask, y)]
-        shared, want = (problem, norm, t["dy"], t["x"], t["mask"]), want or (True, True, True)
+        kept = (None, t["bias"], t["residual"]) if is_gated else (t["mask"],)
+        shared, want = (problem, norm, t["dy"], t["x"], Derivative(activation, *kept)), want or (True,) * 3
         if primitive == "backward":
             return list(backend.backward(*shared, want, t["p"], t["q"], t["share"]))
+        want = want[0], want[1], want[1], want[2]  # d_residual goes with d_x
         return list(backend.double_backward(*shared, (t["u"], t["v"], t["p"], t["q"]), want))
 
     def _place(self, name, t, device):
@@ -178,6 +194,22 @@ CASES = [
     Case((0, 3), True, domains="none"),
     Case((2, 3, 0, 2)),
     Case((2, 0, 2, 2), True),
+]
+
+# Whole packs and single elements in both layouts, where each dtype meets each gated activation.
+_FOUR = [Case((2, 3, 6, 6)), Case((3, 2, 7, 7)), Case((2, 52, 2), True), Case((5, 37), True)]
+ACTIVATION_CASES = [
+    *(
+        replace(case, kind=sorted(GATED)[(index + index // 4) % 4])
+        for index, case in enumerate(_in_every_dtype(_FOUR))
+    ),
+    *(
+        replace(case, dtype=dtype, kind=kind)
+        for kind in ("relu6", "leaky_relu")
+        for case, dtype in zip(_FOUR, ("bf16", "fp32", "fp16", "fp64"), strict=True)
+    ),
+    Case((2, 1, 48, 50), dtype="bf16", offset=4, kind="silu"),  # several chunks
+    Case((2, 32, 9, 9), True, as_if_large=True, kind="gelu"),
 ]
 
 # Too slow to emulate. The first three reach the CPU's streaming stores.

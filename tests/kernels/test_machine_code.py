@@ -49,7 +49,7 @@ def test_cuda(architecture):
     assert not {name: size for name, size in stacks.items() if size}
 
     aligned = [name for name in stacks if FULL_PACKS.search(name)]
-    assert len(aligned) == 4 * 4 * 2  # operators, dtypes and layouts
+    assert len(aligned) == (4 * 4 + 3) * 2  # operators and dtypes, the gated ones in fp32, and layouts
     listings = dump(library, "-sass", "-fun", ",".join(aligned), *only).split("Function : ")[1:]
     for name, code in (listing.split(maxsplit=1) for listing in listings):
         check_accesses(name, code, writes="Statistics" not in name)
@@ -58,9 +58,13 @@ def test_cuda(architecture):
 
 # Line lengths that are no multiple of 16, the only thing that Triton would find out for itself.
 TRITON_CASES = {
-    75: [Case((2, 16, 10, 20), dtype="bf16", domains="none")],
-    80: [Case((2, 16, 14, 14)), Case((2, 120, 14, 14), True, "fp16", "none")],
-    90: [Case((2, 16, 10, 20), dtype="bf16"), Case((2, 252, 7, 7), True), Case((1100, 6), True, "fp64")],
+    75: [Case((2, 16, 10, 20), dtype="bf16", domains="none", kind="relu6")],
+    80: [Case((2, 16, 14, 14)), Case((2, 120, 14, 14), True, "fp16", "none", kind="gelu")],
+    90: [
+        Case((2, 16, 10, 20), dtype="bf16"),
+        Case((2, 252, 7, 7), True, kind="silu"),
+        Case((1100, 6), True, "fp64", kind="leaky_relu"),
+    ],
 }
 
 

@@ -7,12 +7,14 @@ import cuda_emulator
 import numpy as np
 import pytest
 import torch
-from kernel_cases import CASES, DTYPES, LARGE_CASES, Case, Inputs, assert_rounded
+from kernel_cases import ACTIVATION_CASES, CASES, DTYPES, LARGE_CASES, Case, Inputs, assert_rounded
 from remote_backend import OPERATORS
 from simulated_gpu.launches import own_launches
 from triton_interpreter import InterpretedTriton
 
 from mabn_fast.kernels import native
+from mabn_fast.kernels.activations import GATED, KINDS, Activation
+from mabn_fast.kernels.interface import Derivative, Normaliser, Problem
 from mabn_fast.kernels.reference import REFERENCE
 from mabn_fast.kernels.selection import BACKENDS
 
@@ -68,6 +70,54 @@ def test_matches_the_reference(target, case):
     inputs = Inputs(case)
     for primitive in OPERATORS:
         inputs.check(*target, primitive)
+
+
+@pytest.mark.parametrize("case", ACTIVATION_CASES, ids=str)
+@everywhere
+def test_other_activations_match_the_reference(target, case):
+    inputs = Inputs(case).train()
+    for primitive in OPERATORS[:3]:
+        inputs.check(*target, primitive)
+
+
+@everywhere
+def test_a_gated_activation_with_absent_inputs_and_unwanted_results(target):
+    for primitive, absent, want in (
+        ("forward", "residual", (1, 0)),
+        ("backward", "residual p q", (1, 0, 0)),
+        ("backward", "p q", (0, 0, 1)),
+        ("double_backward", "residual u v", (0, 0, 1)),
+        ("double_backward", "p q", (0, 1, 0)),
+    ):
+        inputs = Inputs(Case((2, 12, 2, 2), True, kind="silu"))
+        inputs.values |= dict.fromkeys(absent.split())
+        inputs.check(*target, primitive, tuple(map(bool, want)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@everywhere
+def test_activations_are_torchs_to_rounding_and_at_kinks_nan_and_infinity(target, kind):
+    (backend, device), activation = target, Activation(kind, 0.3)
+    special = torch.tensor([math.nan, math.inf, -math.inf, 0, -0.0, 3, -3, 6, 100, -100, 1e4, -1e4])
+    # First, since torch's loop over a tensor's last few elements differs from its vectors' at NaN.
+    z = torch.cat([special, torch.linspace(-9, 9, 500)])[None, None].double().requires_grad_()
+    y = activation(z)
+    (first,) = torch.autograd.grad(y, z, torch.ones_like(y), retain_graph=True)
+    (again,) = torch.autograd.grad(y, z, torch.ones_like(y).requires_grad_(), create_graph=True)
+    (second,) = torch.autograd.grad(again.sum(), z)
+    if kind in ("relu6", "hardswish"):  # so that this holds on a CPU where torch has no vectors
+        first[..., 0] = 0 if kind == "relu6" else math.nan
+
+    x, zero, one = z.detach().float().to(device), torch.zeros(1).to(device), torch.ones(1).to(device)
+    problem, norm, ones = Problem(None, 1, False), Normaliser(zero, one, one, 0.0), torch.ones_like(x)
+    value, mask = backend.forward(problem, norm, x, zero, None, activation, kind not in GATED)
+    shared = problem, norm, ones, x, Derivative(activation, mask, zero)
+    slope = backend.backward(*shared, (True, False, False))[0]
+    curvature = backend.double_backward(*shared, (None, ones, None, None), (False, False, True, False))[2]
+    assert_rounded(value.cpu(), y, 2**-22 * z.abs(), "value")
+    assert_rounded(slope.cpu(), first, 2**-21, "first derivative")
+    if kind in GATED:
+        assert_rounded(curvature.cpu()[..., 3:], second[..., 3:], 2**-21, "second derivative")
 
 
 @pytest.fixture(scope="module", params=LARGE_CASES, ids=str)
@@ -248,7 +298,9 @@ def test_results_repeat_bit_for_bit_on_any_number_of_threads(target, case):
     try:
         for count in (1, 1, 2, 3):
             torch.set_num_threads(count)
-            runs.append([t for primitive in OPERATORS for t in inputs.run(*target, primitive)])
+            runs.append(
+                [t for primitive in OPERATORS for t in inputs.run(*target, primitive) if t is not None]
+            )
     finally:
         torch.set_num_threads(threads)
     for run in runs[1:]:

@@ -63,9 +63,9 @@ def counting_kernels():
     counts, backend = Counter(), plan.backend_for(torch.device("cpu"))
     forward = backend.forward
 
-    def counted(problem, norm, x, bias, residual, relu, want_mask):
-        counts["bn" + "+add" * (residual is not None) + "+relu" * relu] += 1
-        return forward(problem, norm, x, bias, residual, relu, want_mask)
+    def counted(problem, norm, x, bias, residual, activation, want_mask):
+        counts["bn" + "+add" * (residual is not None) + (f"+{activation.kind}" if activation else "")] += 1
+        return forward(problem, norm, x, bias, residual, activation, want_mask)
 
     with mock.patch.object(backend, "forward", counted):
         yield counts

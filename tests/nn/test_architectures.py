@@ -46,15 +46,16 @@ def audio_network():
     return nn.Sequential(*stem, nn.Linear(24, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Linear(8, 2))
 
 
-# Name: its constructor, the input's shape, and how many bn+add+relu, bn+relu and bn kernels it runs.
+# Name: its constructor, the input's shape, and how many of its norms run with a sum, with an
+# activation alone, and alone.
 ARCHITECTURES = {
     "resnet": (lambda: shallow_resnet(resnet.BasicBlock), IMAGES, (3, 4, 1)),
     "resnext": (lambda: shallow_resnet(resnet.Bottleneck, groups=2, width_per_group=4), IMAGES, (3, 7, 2)),
     "densenet": (lambda: models.DenseNet(4, (2, 2), 8, num_classes=3), IMAGES, (0, 11, 0)),
     "checkpointed_densenet": (lambda: models.DenseNet(4, (2,), 8, memory_efficient=True), IMAGES, (0, 6, 0)),
     "vgg": (lambda: models.vgg.make_layers([8, "M", 8, 8, "M"], batch_norm=True), IMAGES, (0, 3, 0)),
-    "mobilenet_v2": (lambda: models.MobileNetV2(3, 0.25, [[1, 16, 1, 2], [2, 24, 2, 2]]), IMAGES, (0, 0, 10)),
-    "efficientnet": (small_efficientnet, IMAGES, (0, 0, 12)),
+    "mobilenet_v2": (lambda: models.MobileNetV2(3, 0.25, [[1, 16, 1, 2], [2, 24, 2, 2]]), IMAGES, (0, 7, 3)),
+    "efficientnet": (small_efficientnet, IMAGES, (0, 8, 4)),
     "shufflenet": (lambda: models.ShuffleNetV2([2, 1, 1], [4, 8, 8, 8, 8], 3), IMAGES, (0, 13, 7)),
     "regnet": (
         lambda: regnet.RegNet(regnet.BlockParams([2], [16], [8], [1.0], [2], 0.25)),
@@ -73,7 +74,7 @@ ARCHITECTURES = {
     "timm_norm_act": (
         lambda: timm.create_model("mobilenetv3_small_050", num_classes=3),
         (12, 3, 32, 32),  # its planes end 1x1, and statistics of four values amplify rounding a thousandfold
-        (0, 5, 29),
+        (0, 23, 11),
     ),
 }
 
@@ -92,6 +93,7 @@ def test_outputs_gradients_and_optimiser_steps(name):
 
     with counting_kernels() as counts, torch.no_grad():
         fused.eval()(x)
-    assert (counts["bn+add+relu"], counts["bn+relu"], counts["bn"]) == expected
+    sums = sum(count for kernel, count in counts.items() if "+add" in kernel)
+    assert (sums, counts.total() - sums - counts["bn"], counts["bn"]) == expected
     assert Counter(finding.kernel for finding in mabn_fast.explain(fused)) == counts
     assert [type(m) for m in mabn_fast.revert(fused).modules()] == [type(m) for m in stock.modules()]

@@ -3,13 +3,16 @@
 import copy
 import importlib.util
 import random
+import re
 from collections import Counter
 
 import pytest
 import torch
 from side_by_side import Block, assert_same, images, kernels, pair
+from timm.layers import activations as timm
 from torch import nn
 from torch.nn import functional as F
+from transformers.activations import ACT2FN
 
 import mabn_fast
 
@@ -18,10 +21,10 @@ class Parts(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv, self.bn, self.bn2 = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.BatchNorm2d(4)
-        self.relu, self.relu_, self.gelu = nn.ReLU(), nn.ReLU(inplace=True), nn.GELU()
+        self.relu, self.relu_, self.mish = nn.ReLU(), nn.ReLU(inplace=True), nn.Mish()
         self.unit = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Sequential(nn.BatchNorm2d(4)))
         self.skip, self.drop, self.absent = nn.Identity(), nn.Dropout(), None
-        self.function = F.relu
+        self.function, self.slope = F.relu, 0.3
         self.register_buffer("seen", torch.zeros(()))
 
 
@@ -32,7 +35,7 @@ def case(**expected):
     """Registers a forward method with the kernels that it should run, such as `bn_relu=1`."""
 
     def register(forward):
-        counts = {name.replace("_", "+"): count for name, count in expected.items()}
+        counts = {re.sub("(?<=bn)_|(?<=add)_", "+", name): count for name, count in expected.items()}
         CASES[forward.__name__] = type(forward.__name__, (Parts,), {"forward": forward}), counts
 
     return register
@@ -42,6 +45,13 @@ def case(**expected):
 def every_relu(self, x):
     x = F.relu(self.bn(x), inplace=True) - torch.relu(self.bn(x)) - self.bn(x).relu_()
     return self.function(self.bn(self.relu_(self.bn(nn.functional.relu(self.bn(x), True) - 1)) - 1))
+
+
+@case(bn_relu6=1, bn_silu=1, bn_hardswish=1, bn_gelu=1, bn_add_gelu_tanh=1, bn_leaky_relu=3)
+def other_functions(self, x):
+    x = F.relu6(self.bn(x * 9)) + F.silu(self.bn(x), inplace=True) + F.hardswish(self.bn(x))
+    x = F.gelu(self.bn(x)) - F.gelu(self.bn2(x) + x, approximate="tanh") - F.leaky_relu(self.bn(x))
+    return F.leaky_relu_(self.bn(x), 0.2) - F.leaky_relu(self.bn2(x), negative_slope=self.slope)
 
 
 @case(bn_add_relu=3)
@@ -209,7 +219,7 @@ def residual_that_broadcasts_or_is_a_number(self, x):
 @case(bn=2)
 def other_activations(self, x):
     relu = torch.tanh
-    return self.gelu(self.bn(x)), relu(self.bn2(x))
+    return self.mish(self.bn(x)), relu(self.bn2(x))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -218,6 +228,30 @@ def test_forward(name):
     stock, fused = pair(kind())
     assert_same(stock, fused)
     assert kernels(fused) == expected
+
+
+def activation_modules():
+    """Each with the kernel that a norm before it runs."""
+    yield from [(nn.ReLU6(), "relu6"), (nn.Hardtanh(0, 6), "relu6"), (nn.Hardtanh(), None)]
+    yield from [(nn.LeakyReLU(0.2, True), "leaky_relu"), (nn.GELU("tanh"), "gelu_tanh"), (nn.GELU(), "gelu")]
+    yield from [(timm.Swish(), "silu"), (timm.HardSwish(), "hardswish"), (timm.QuickGELU(), None)]
+    yield from [(timm.GELU(), "gelu"), (timm.GELUTanh(), "gelu_tanh")]
+    for names, kind in (
+        ("silu swish", "silu"),
+        ("hardswish", "hardswish"),
+        ("gelu gelu_python", "gelu"),
+        ("gelu_new gelu_fast gelu_accurate gelu_pytorch_tanh", "gelu_tanh"),
+        ("gelu_10 quick_gelu", None),
+    ):
+        yield from [(ACT2FN[name], kind) for name in names.split()]
+
+
+def test_activation_modules():
+    for module, kind in activation_modules():
+        stock, fused = pair(nn.Sequential(nn.BatchNorm2d(4), module))
+        assert_same(stock, fused, images() * 4)
+        assert kernels(fused) == {f"bn+{kind}" if kind else "bn": 1}, module
+        assert list(kernels(fused)) == [finding.kernel for finding in mabn_fast.explain(fused)]
 
 
 def test_an_in_place_sum_keeps_its_dtype():
@@ -263,6 +297,7 @@ def test_python_state_is_read_at_each_call():
     ("name", "make"),
     [
         ("relu", nn.GELU),
+        ("relu", nn.Mish),
         ("bn2", lambda: nn.GroupNorm(2, 4)),
         ("bn1", nn.Identity),
         ("downsample", lambda: None),

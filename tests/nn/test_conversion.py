@@ -253,7 +253,7 @@ class Unknown(nn.BatchNorm2d):
     [
         (BatchNormAct2d, "bn+relu", ""),
         (partial(BatchNormAct2d, apply_act=False), "bn+relu", ""),
-        (partial(BatchNormAct2d, act_layer=nn.SiLU), "bn", "runs separately"),
+        (partial(BatchNormAct2d, act_layer=nn.Mish), "bn", "runs separately"),
         (partial(BatchNormAct2d, drop_layer=nn.Dropout), "bn", "runs separately"),
         (FrozenBatchNorm2d, "bn+relu", ""),
         (Unknown, "stock", "Unknown may compute"),
@@ -305,12 +305,12 @@ def test_explain_follows_later_changes():
     assert str(explain(fused)).splitlines() == [
         "bn1           bn+relu",
         "bn2           bn+add+relu",
-        "downsample.1  bn           no ReLU was found that is the only reader of its output",
+        "downsample.1  bn           no activation was found that is the only reader of its output",
     ]
     fused.bn1.register_forward_hook(lambda *_: None)
     fused.downsample.append(nn.Dropout())
     assert [finding[1:] for finding in explain(fused)[:2]] == [
         ("bn", "`bn1` has a hook, or a forward of its own"),
-        ("bn", "`downsample` runs between it and the ReLU"),
+        ("bn", "`downsample` runs between it and the activation"),
     ]
     assert "not been through convert" in explain(Block())[0].reason

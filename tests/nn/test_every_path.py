@@ -19,6 +19,7 @@ import pytest
 import torch
 from side_by_side import PassOn
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from mabn_fast import affine_call, affine_table, convert
@@ -233,7 +234,7 @@ def test_batch_norm():
         return run(x, residual, activation)
 
     def in_steps(activation, layer, x, residual=0):
-        return (layer(x) + residual).relu() if activation else layer(x) + residual
+        return getattr(F, activation)(layer(x) + residual) if activation else layer(x) + residual
 
     dispatch = (
         batch_norm.FusedBatchNorm,
@@ -250,7 +251,10 @@ def test_batch_norm():
             dtype = draw.one(torch.float32, torch.float64)
             layer, shape = draw_batch_norm(draw, dtype)
             shapes = shape, *draw.one((), (shape,), (shape,), (shape[1:],))  # the last broadcasts
-            activation, way = draw.one(None, "relu"), draw.one("plain", "plain", "lent", "checkpoint")
+            activation, way = (
+                draw.one(None, "relu", "relu", "silu"),
+                draw.one("plain", "plain", "lent", "checkpoint"),
+            )
             calls = partial(fused, activation, way), partial(in_steps, activation)
             inputs = [draw.tensor(each, dtype) for each in shapes]
             draw.compare(layer, inputs, dtype, *calls, may_batch=way != "checkpoint")

@@ -143,5 +143,5 @@ def test_running_statistics_stay_out_of_the_graph():
 
 def test_an_unknown_activation_is_refused_on_every_path():
     for x in images(), images(0, 4, 1, 1):
-        with pytest.raises(ValueError, match="gelu"):
-            layers()[1](x, None, "gelu")
+        with pytest.raises(ValueError, match="mish"):
+            layers()[1](x, None, "mish")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mabn_fast.kernels.interface import MaybeTensor
 from mabn_fast.kernels.triton import distances, gathers, sweeps
+from mabn_fast.kernels.triton.activations import formula
 from mabn_fast.kernels.triton.geometry import GATHER_WARPS, WARPS, ceil_div, cut, gather_tile
 
 # Triton compiles assertions only in debug mode, which would also check every integer operation.
@@ -57,32 +58,36 @@ def _is_empty(like: Tensor, *sums: MaybeTensor) -> bool:
 
 
 def forward(*arguments: Any) -> None:
-    x, residual, mean, var, weight, bias, *problem, eps, relu, y, mask = arguments
+    x, residual, mean, var, weight, bias, *problem, eps, code, slope, y, mask = arguments
     if not _is_empty(x):
-        tables = _tables(mean, var, weight, bias)
-        _Job(x, *problem).sweep(sweeps.forward, x, residual, y, mask, *tables, EPS=eps, RELU=relu)
+        job, tables = _Job(x, *problem), _tables(mean, var, weight, bias)
+        job.sweep(sweeps.forward, x, residual, y, mask, *tables, EPS=eps, F=formula(code, slope))
 
 
 def backward(*arguments: Any) -> None:
-    dy, x, mask, p, q, share, mean, var, weight, *problem, eps, dx, dresidual, dweight, dbias = arguments
+    dy, x, residual, mask, p, q, share, mean, var, weight, bias, *problem = arguments[:-7]
+    eps, code, slope, dx, dresidual, dweight, dbias = arguments[-7:]
     if _is_empty(dy, dweight, dbias):
         return
-    job, tables = _Job(dy, *problem), _tables(mean, var, weight, p, q, share)
+    job, tables = _Job(dy, *problem), _tables(mean, var, weight, p, q, share, bias)
     partials = job.partial_for(dweight), job.partial_for(dbias)
-    job.sweep(sweeps.backward, dy, x, mask, dx, dresidual, *partials, *tables, EPS=eps)
+    streams = dy, x, residual, mask, dx, dresidual
+    job.sweep(sweeps.backward, *streams, *partials, *tables, EPS=eps, F=formula(code, slope))
     if partials[0] is not dweight:
         job.gather(gathers.sums, *partials, dweight, dbias)
 
 
 def double_backward(*arguments: Any) -> None:
-    dy, x, mask, u, v, p, q, mean, var, weight, *problem, eps, d_dy, d_x, d_weight = arguments
-    if _is_empty(dy, d_weight):
+    dy, x, residual, mask, u, v, p, q, mean, var, weight, bias, *problem = arguments[:-8]
+    eps, code, slope, d_dy, d_x, d_residual, d_weight, d_bias = arguments[-8:]
+    if _is_empty(dy, d_weight, d_bias):
         return
-    job, tables = _Job(dy, *problem), _tables(mean, var, weight, p, q)
-    partial = job.partial_for(d_weight)
-    job.sweep(sweeps.double_backward, dy, x, mask, u, v, d_dy, d_x, partial, *tables, EPS=eps)
-    if partial is not d_weight:
-        job.gather(gathers.sums, partial, None, d_weight, None)
+    job, tables = _Job(dy, *problem), _tables(mean, var, weight, p, q, bias)
+    partials = job.partial_for(d_weight), job.partial_for(d_bias)
+    streams = dy, x, residual, mask, u, v, d_dy, d_x, d_residual
+    job.sweep(sweeps.double_backward, *streams, *partials, *tables, EPS=eps, F=formula(code, slope))
+    if partials[0] is not d_weight:
+        job.gather(gathers.sums, *partials, d_weight, d_bias)
 
 
 def statistics(*arguments: Any) -> None:

@@ -1,13 +1,15 @@
 # mypy: allow-untyped-defs
 """One pass over the activations for each operator. geometry.py has the mapping.
 
-With s = 1 / sqrt(var + eps), h = (x - mean) * s, m the ReLU mask and g = m * dy. Each table comes
-with its row stride. Loops are `while`, since Triton 3.6 can't interpret `range` with numpy 2.4.
+With s = 1 / sqrt(var + eps), h = (x - mean) * s, z = weight * h + bias + residual, m = f'(z) and g = m * dy.
+Each table comes with its row stride.
+Loops are `while`, since Triton 3.6 can't interpret `range` with numpy 2.4.
 """
 
 import triton
 import triton.language as tl
 
+from mabn_fast.kernels.triton.activations import chained, gated, masked, passes, rectified
 from mabn_fast.kernels.triton.tiles import (
     by_channel,
     check_indices,
@@ -27,13 +29,21 @@ from mabn_fast.kernels.triton.tiles import (
 kernel = triton.jit(do_not_specialize=["images", "domains", "lines", "packs", "steps"])
 
 
+@triton.jit
+def _z(centred, scale, offset, residual, at):
+    z = centred * scale + offset
+    if residual is not None:
+        z += read(residual, at)
+    return z
+
+
 # fmt: off
 @kernel
 def forward(x, residual, y, mask,
             mean, mean_stride, var, var_stride, weight, weight_stride, bias, bias_stride,
             domain, images, domains, lines, packs, steps,
-            T: tl.constexpr, EPS: tl.constexpr, RELU: tl.constexpr):
-    """y = relu(weight * h + bias + residual). Two passes, or three with a residual."""
+            T: tl.constexpr, EPS: tl.constexpr, F: tl.constexpr):
+    """y = f(z). Two passes, or three with a residual."""
     walk, owner = locate(domain, domains, lines, packs, steps, T)
     s = inverse_deviation(coefficient(var, var_stride, owner), EPS)
     centre, scale = coefficient(mean, mean_stride, owner), coefficient(weight, weight_stride, owner) * s
@@ -41,27 +51,28 @@ def forward(x, residual, y, mask,
     step = 0
     while step < steps:
         at, in_mask = site(domain, walk, step, T)
-        z = (read(x, at) - centre) * scale + shift
-        if residual is not None:
-            z += read(residual, at)
-        if RELU:
-            clipped = z <= 0  # NaN passes, as it does in torch
-            z = tl.where(clipped, 0.0, z)
-        write(y, at, z)
-        if RELU and mask is not None:
-            write_mask(mask, in_mask, ~clipped, T)
+        z = _z(read(x, at) - centre, scale, shift, residual, at)
+        if F.is_gated:
+            write(y, at, gated(z, F)[0])
+        elif F.kind != "none":
+            write(y, at, rectified(z, F))
+            if mask is not None:
+                write_mask(mask, in_mask, passes(z, F), T)
+        else:
+            write(y, at, z)
         step += 1
     check_indices(domain, images, domains)
 
 
 @kernel
-def backward(dy, x, mask, dx, dresidual, dweight, dbias,
+def backward(dy, x, residual, mask, dx, dresidual, dweight, dbias,
              mean, mean_stride, var, var_stride, weight, weight_stride, p, p_stride, q, q_stride,
-             share, share_stride,
-             domain, images, domains, lines, packs, steps, T: tl.constexpr, EPS: tl.constexpr):
+             share, share_stride, bias, bias_stride,
+             domain, images, domains, lines, packs, steps,
+             T: tl.constexpr, EPS: tl.constexpr, F: tl.constexpr):
     """dx = weight * s * g + p * h + q; dresidual = g; dweight = sum(g * h); dbias = sum(g).
 
-    Two passes for the sums alone, four for everything.
+    Two passes for the sums alone, four for everything, and one more if z needs the residual.
     """
     walk, owner = locate(domain, domains, lines, packs, steps, T)
     s = inverse_deviation(coefficient(var, var_stride, owner), EPS)
@@ -73,6 +84,8 @@ def backward(dy, x, mask, dx, dresidual, dweight, dbias,
     if share is not None:
         factor = -scale * coefficient(share, share_stride, owner)
         slope, shift = slope * factor, shift * factor
+    if F.is_gated:
+        offset = coefficient(bias, bias_stride, owner)
     weighted, plain = zero_tile(s.dtype, T), zero_tile(s.dtype, T)
     step = 0
     while step < steps:
@@ -81,8 +94,11 @@ def backward(dy, x, mask, dx, dresidual, dweight, dbias,
         centred = -centre
         if x is not None:
             centred = read(x, at) - centre
-        if mask is not None:
-            g = tl.where(read_mask(mask, in_mask, T), g, 0.0)
+        if F.is_gated:
+            z = tl.where(at[2], _z(centred, scale, offset, residual, at), 0.0)
+            g = chained(z, g, gated(z, F)[1], F)
+        elif mask is not None:
+            g = masked(read_mask(mask, in_mask, T), g, F)
         if dx is not None:
             pulled = g * scale
             if p is not None:
@@ -103,12 +119,15 @@ def backward(dy, x, mask, dx, dresidual, dweight, dbias,
 
 
 @kernel
-def double_backward(dy, x, mask, u, v, d_dy, d_x, d_weight,
+def double_backward(dy, x, residual, mask, u, v, d_dy, d_x, d_residual, d_weight, d_bias,
                     mean, mean_stride, var, var_stride, weight, weight_stride, p, p_stride, q, q_stride,
-                    domain, images, domains, lines, packs, steps, T: tl.constexpr, EPS: tl.constexpr):
-    """d_dy = m * (weight * s * u + v + p * h + q); d_x = p * s * g; d_weight = s * sum(g * u).
+                    bias, bias_stride,
+                    domain, images, domains, lines, packs, steps,
+                    T: tl.constexpr, EPS: tl.constexpr, F: tl.constexpr):
+    """With t = weight * s * u + v + p * h + q and c = f''(z) * dy * t: d_dy = m * t;
+    d_x = p * s * g + weight * s * c; d_residual = c; d_weight = sum(s * g * u + c * h); d_bias = sum(c).
 
-    Up to six passes. The compiler drops the loads that no wanted output needs.
+    Up to six passes, or eight with c. The compiler drops the loads that no wanted output needs.
     """
     walk, owner = locate(domain, domains, lines, packs, steps, T)
     s = inverse_deviation(coefficient(var, var_stride, owner), EPS)
@@ -118,33 +137,46 @@ def double_backward(dy, x, mask, u, v, d_dy, d_x, d_weight,
         slope = coefficient(p, p_stride, owner) * s
     if q is not None:
         shift = coefficient(q, q_stride, owner)
-    weighted = zero_tile(s.dtype, T)
+    if F.is_gated:
+        offset = coefficient(bias, bias_stride, owner)
+    weighted, plain = zero_tile(s.dtype, T), zero_tile(s.dtype, T)
     step = 0
     while step < steps:
         at, in_mask = site(domain, walk, step, T)
         g = read(dy, at)
-        pulled = zero_tile(s.dtype, T)
+        centred = -centre if x is None else read(x, at) - centre
+        t = zero_tile(s.dtype, T)
         if u is not None:
             cotangent = read(u, at)
-            pulled = cotangent * scale
+            t = cotangent * scale
         if v is not None:
-            pulled += read(v, at)
+            t += read(v, at)
         if p is not None:
-            pulled += (-centre if x is None else read(x, at) - centre) * slope
+            t += centred * slope
         if q is not None:
-            pulled += shift
-        if mask is not None:
-            m = read_mask(mask, in_mask, T)
-            g, pulled = tl.where(m, g, 0.0), tl.where(m, pulled, 0.0)
+            t += shift
+        if F.is_gated:
+            z = tl.where(at[2], _z(centred, scale, offset, residual, at), 0.0)
+            _, m, curvature = gated(z, F)
+            g, t, c = chained(z, g, m, F), chained(z, t, m, F), chained(z, g * t, curvature, F)
+            weighted += c * centred
+            plain += c
+        elif mask is not None:
+            keep = read_mask(mask, in_mask, T)
+            g, t = masked(keep, g, F), masked(keep, t, F)
         if d_dy is not None:
-            write(d_dy, at, pulled)
+            write(d_dy, at, t)
         if d_x is not None:
-            write(d_x, at, g * slope)
+            write(d_x, at, g * slope + c * scale if F.is_gated else g * slope)
+        if d_residual is not None:
+            write(d_residual, at, c)
         if d_weight is not None and u is not None:
             weighted += g * cotangent
         step += 1
     if d_weight is not None:
         write_sums(d_weight, owner, by_channel(weighted, T) * s)
+    if d_bias is not None:
+        write_sums(d_bias, owner, by_channel(plain, T))
     check_indices(domain, images, domains)
 
 

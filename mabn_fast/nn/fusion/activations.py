@@ -1,38 +1,78 @@
-"""The activations that the norm's kernels apply, and every way in which a model may write them."""
+"""Every way in which a model may write the activations that the norm's kernels apply."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 
+from mabn_fast.functional.arguments import NAMED
+from mabn_fast.kernels.activations import Activation
 from mabn_fast.nn.fusion.layers import is_watched
 
 
-class Forms(NamedTuple):
-    """Arguments and attributes are ignored, so none but `inplace` may exist."""
-
-    module: type[nn.Module]
-    functions: tuple[Callable[..., Tensor], ...]  # a tensor's methods of the same names count too
+def _leaky_relu(negative_slope: Any = 0.01, inplace: bool = False) -> Activation | None:
+    return Activation("leaky_relu", float(negative_slope)) if type(negative_slope) in (int, float) else None
 
 
-# By the names in `functional.arguments.ACTIVATIONS`.
-FORMS = {
-    "relu": Forms(nn.ReLU, (F.relu, F.relu_, torch.relu, torch.relu_)),
+def _gelu(*, approximate: str = "none") -> Activation | None:
+    return NAMED["gelu"] if approximate == "none" else NAMED["gelu_tanh"] if approximate == "tanh" else None
+
+
+def _clamp(module: nn.Hardtanh) -> Activation | None:
+    return NAMED["relu6"] if (module.min_val, module.max_val) == (0, 6) else None
+
+
+# torch's, each with its kind, or what reads that from the module or from the function's other arguments.
+FORMS: dict[Any, str | Callable[..., Activation | None]] = {
+    **dict.fromkeys((nn.ReLU, F.relu, F.relu_, torch.relu, torch.relu_), "relu"),
+    **dict.fromkeys((nn.SiLU, F.silu), "silu"),
+    **dict.fromkeys((nn.Hardswish, F.hardswish), "hardswish"),
+    **dict.fromkeys((nn.ReLU6, nn.Hardtanh), _clamp),
+    **dict.fromkeys((F.leaky_relu, F.leaky_relu_), _leaky_relu),
+    F.relu6: "relu6",
+    F.gelu: _gelu,
+    nn.LeakyReLU: lambda module: _leaky_relu(module.negative_slope),
+    nn.GELU: lambda module: _gelu(approximate=module.approximate),
 }
-SPELLINGS = {function.__name__: name for name, kind in FORMS.items() for function in kind.functions}
+# Other libraries' classes and functions, by name, so that none is imported.
+FOREIGN_FORMS = {
+    "timm.layers.activations": {
+        **dict.fromkeys(("Swish", "swish"), "silu"),
+        **dict.fromkeys(("HardSwish", "hard_swish"), "hardswish"),
+        **dict.fromkeys(("GELU", "gelu"), "gelu"),
+        **dict.fromkeys(("GELUTanh", "gelu_tanh"), "gelu_tanh"),
+    },
+    "transformers.activations": {
+        "SiLUActivation": "silu",
+        "GELUActivation": "gelu",
+        **dict.fromkeys(("GELUTanh", "PytorchGELUTanh", "NewGELUActivation"), "gelu_tanh"),
+        **dict.fromkeys(("FastGELUActivation", "AccurateGELUActivation"), "gelu_tanh"),
+    },
+}
+METHODS = {"relu": "relu", "relu_": "relu"}  # a tensor's
+# The names in a method's source that may mean an activation.
+SPELLINGS = METHODS | {kind: kind for kind in NAMED} | {"leaky_relu_": "leaky_relu"}
+SPELLINGS |= {"swish": "silu", "hard_swish": "hardswish"}
 
 
-def kind_of(function: Any) -> str | None:
-    """The table's name for a module or a function."""
-    for name, kind in FORMS.items():
-        if type(function) is kind.module or any(function is known for known in kind.functions):
-            return name
-    return None
+def kind_of(function: Any, *args: Any, **kwargs: Any) -> Activation | None:
+    """What a module applies, or a function does, given these arguments after its first."""
+    key: Any
+    if isinstance(function, nn.Module):
+        key, args = type(function), (function, *args)
+    elif isinstance(function, FunctionType | BuiltinFunctionType):
+        key = function
+    else:
+        return None
+    if (form := FORMS.get(key)) is None and key.__module__ in FOREIGN_FORMS:
+        form = FOREIGN_FORMS[key.__module__].get(key.__name__)
+    return NAMED[form] if isinstance(form, str) else form(*args, **kwargs) if form else None
 
 
-def fusable_kind(function: Any) -> str | None:
+def fusable_kind(function: Any, *args: Any, **kwargs: Any) -> Activation | None:
     """The same, if nobody would notice that it wasn't called."""
-    name = kind_of(function)
-    return None if name and isinstance(function, nn.Module) and is_watched(function) else name
+    kind = kind_of(function, *args, **kwargs)
+    return None if kind and isinstance(function, nn.Module) and is_watched(function) else kind

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mabn_fast.functional.arguments import can_fuse
 from mabn_fast.functional.convolution import convolution
+from mabn_fast.kernels.activations import Activation
 from mabn_fast.nn.fusable import fused_class
 
 
@@ -17,7 +18,7 @@ class Chain:
         self.residual: Tensor | None = None
         self.meets_norm = False  # the convolution's result goes straight into a norm, even one not held here
 
-    def run(self, activation: str | None = None) -> Tensor:
+    def run(self, activation: Activation | None = None) -> Tensor:
         x, norm = self._convolved(), self.norm
         return x if norm is None else fused_class(norm).forward(norm, x, self.residual, activation)
 

@@ -4,10 +4,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from mabn_fast.functional.arguments import NAMED
 from mabn_fast.functional.modes import is_eager
 from mabn_fast.functional.pooling import max_pool2d
 from mabn_fast.nn.fusion import layers
-from mabn_fast.nn.fusion.activations import SPELLINGS, fusable_kind
+from mabn_fast.nn.fusion.activations import METHODS, fusable_kind
 from mabn_fast.nn.fusion.chain import Chain, settled
 
 
@@ -64,7 +65,7 @@ class Steps:
     def _mabn_activate(self, function: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         """`function` may be the name of a tensor's method."""
         is_method = isinstance(function, str)
-        activation = SPELLINGS[function] if is_method else fusable_kind(function)
+        activation = NAMED[METHODS[function]] if is_method else fusable_kind(function, *args, **kwargs)
         if activation and isinstance(value, Chain) and value.norm is not None:
             return value.run(activation)
         return getattr(settled(value), function)() if is_method else function(settled(value), *args, **kwargs)

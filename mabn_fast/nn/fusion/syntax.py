@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mabn_fast.nn.fusion.activations import SPELLINGS
+from mabn_fast.nn.fusion.activations import METHODS, SPELLINGS
 
 _NESTED_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp
 _INTROSPECTION = {"locals", "vars", "eval", "exec"}
@@ -168,11 +168,13 @@ class _Finder:
         if child := self._child_call(call):
             return (child[1], child[0]) if child[0] in self.roles.norms | self.roles.activations else None
         match call:
-            case ast.Call(func=ast.Attribute(value=x, attr=name), args=[], keywords=[]) if name in SPELLINGS:
+            case ast.Call(func=ast.Attribute(value=x, attr=name), args=[], keywords=[]) if name in METHODS:
                 return x, f".{name}"
             case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name), args=[x, *rest]):
                 options = rest + [keyword.value for keyword in call.keywords]
-                if name in SPELLINGS and all(isinstance(option, ast.Constant) for option in options):
+                if name in SPELLINGS and all(
+                    isinstance(option, ast.Constant) or _is_dotted(option) for option in options
+                ):
                     return x, f".{name}"
         return None
 

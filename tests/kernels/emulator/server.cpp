@@ -8,8 +8,9 @@
 
 using namespace mabn;
 
-int64_t number() {
-  int64_t value;
+template <class T = int64_t>
+T number() {
+  T value;
   if (std::fread(&value, sizeof value, 1, stdin) != 1) std::exit(0);
   return value;
 }
@@ -46,36 +47,34 @@ struct Launcher {
 };
 
 // `t` holds the operator's tensors, in its schema's order. `eps` stands for the momentum of the statistics too.
-void run(int64_t operation, Problem problem, double eps, bool relu, const std::vector<Buffer>& t, const Launcher& launcher) {
+void run(int64_t operation, Problem problem, double eps, Activation f, const std::vector<Buffer>& t, const Launcher& launcher) {
   const auto with = [&](const int64_t* domain) { return problem.domain = domain, problem; };
 #ifndef ONLY_FP32_BACKWARD
-  if (operation == 0)
-    cuda::launch<cuda::ForwardOperation>(Forward{with(t[6]), {t[2], t[3], t[4], eps}, t[5], t[0], t[1], relu, t[7], t[8]},
-                                         launcher);
+  if (operation == 0) cuda::launch(Forward{with(t[6]), {t[2], t[3], t[4], eps}, t[5], t[0], t[1], f, t[7], t[8]}, launcher);
   if (operation == 2)
-    cuda::launch<cuda::DoubleBackwardOperation>(
-        DoubleBackward{with(t[10]), {t[7], t[8], t[9], eps}, t[5], t[6], t[0], t[1], t[3], t[4], t[2], t[11], t[12], t[13]},
-        launcher);
-  if (operation == 3)
-    cuda::launch<cuda::StatisticsOperation>(Statistics{with(t[1]), t[0], t[2], t[3], t[4], {t[5], t[6], t[7], eps}}, launcher);
-  if (operation == 4) cuda::launch_distance(Distance{problem, t[0], t[1], t[2], t[3], eps, t[5]}, launcher);
+    cuda::launch(DoubleBackward{with(t[12]), {t[8], t[9], t[10], eps}, t[6], t[7], t[0], t[1], t[4], t[5],
+                                {f, t[3], t[11], t[2]}, t[13], t[14], t[15], t[16], t[17]},
+                 launcher);
+  if (operation == 3) cuda::launch(Statistics{with(t[1]), t[0], t[2], t[3], t[4], {t[5], t[6], t[7], eps}}, launcher);
+  if (operation == 4) cuda::launch(Distance{problem, t[0], t[1], t[2], t[3], eps, t[5]}, launcher);
 #endif
   if (operation == 1) {
-    const Backward job{with(t[9]), {t[6], t[7], t[8], eps}, t[3], t[4], t[5], t[0], t[1], t[2], t[10], t[11], t[12], t[13]};
+    const Backward job{with(t[11]), {t[7], t[8], t[9], eps}, t[4], t[5], t[6], t[0], t[1],
+                       {f, t[3], t[10], t[2]}, t[12], t[13], t[14], t[15]};
 #ifdef ONLY_FP32_BACKWARD
     cuda::launch_as<float>(cuda::BackwardOperation<float>(job), job.problem, launcher);
 #else
-    cuda::launch<cuda::BackwardOperation>(job, launcher);
+    cuda::launch(job, launcher);
 #endif
   }
 }
 
 int main() {
   for (;;) {
-    const int64_t operation = number(), as_if_large = number(), relu = number(), eps_bits = number();
+    const int64_t operation = number(), as_if_large = number();
+    const Activation activation{Activation::Kind(number()), number<double>()};
+    const double eps = number<double>();
     const Problem problem{Dtype(number()), number(), number(), number(), number(), number() != 0};
-    double eps;
-    std::memcpy(&eps, &eps_bits, sizeof eps);
     std::vector<Buffer> tensors(number());
     for (Buffer& tensor : tensors) {
       const int64_t bytes = number(), misalignment = number();
@@ -86,7 +85,7 @@ int main() {
     }
     host::failed_assertion = nullptr;
     const Launcher launcher{as_if_large ? 1 : cuda::kEnoughBlocks};
-    run(operation, problem, eps, relu, tensors, launcher);
+    run(operation, problem, eps, activation, tensors, launcher);
     std::printf("%d %s\n", launcher.launches, host::failed_assertion ? host::failed_assertion : "");
     for (const Buffer& tensor : tensors)
       if (tensor.data) std::fwrite(tensor.data, 1, tensor.bytes, stdout);
