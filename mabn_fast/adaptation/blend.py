@@ -1,4 +1,4 @@
-"""The default adaptation: each batch norm moves toward the site's statistics as far as the evidence goes.
+"""The blend: each batch norm moves toward the site's statistics as far as the evidence goes.
 
     weight = gap / (gap + caution * spread)        caution = (1 - depth)^2 + 1 / images
 
@@ -12,25 +12,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from mabn_fast.adaptation.guard import Guard
 from mabn_fast.adaptation.moments import Moments
-from mabn_fast.adaptation.outcome import Adaptation
 from mabn_fast.nn.norms import Columns, Norms, Pair, joined
-
-
-@torch.no_grad()
-def adapt(norms: Norms, batches: Iterable[Tensor]) -> Adaptation:
-    """The blend if the guard advises it, or else the model's own gamma and beta."""
-    own = norms.table() if norms else torch.empty(2, 0)
-    own = own.to(torch.promote_types(own.dtype, torch.float32))
-    if not any(norm.stored for norm in norms):
-        return Adaptation(own, "unneeded", "The model has no batch statistics, so there is nothing to adapt.")
-    guard = Guard(norms)
-    table = blended_table(norms, guard.watch(batches)).to(own.dtype)
-    advice, reason = guard.verdict()
-    if advice == "use" and not table.isfinite().all():
-        advice, reason = "unusable", "The model's activations overflow on some of these images."
-    return Adaptation(table if advice == "use" else own, advice, reason)
 
 
 @torch.no_grad()
@@ -43,7 +26,7 @@ def blended_table(norms: Norms, batches: Iterable[Tensor]) -> Tensor:
     def columns(i: int, x: Tensor) -> Columns:
         if i in sites and x.numel():
             sites[i].add(x)
-            affines[i] = _blended(norms[i].affine, sites[i], depths[i])
+            affines[i] = blended(norms[i].affine, sites[i], depths[i])
         return Columns(*affines[i])
 
     with norms.lend(columns):
@@ -52,7 +35,7 @@ def blended_table(norms: Norms, batches: Iterable[Tensor]) -> Tensor:
     return joined(affines)
 
 
-def _blended(affine: Pair, site: Moments, depth: float) -> Pair:
+def blended(affine: Pair, site: Moments, depth: float) -> Pair:
     """The gamma and beta that do, with the stored statistics, what `affine` does with the blended ones."""
     if site.count < 2:  # one image has no spread
         return affine
@@ -60,9 +43,9 @@ def _blended(affine: Pair, site: Moments, depth: float) -> Pair:
     weight = (gap / (gap + caution * site.spread)).nan_to_num()
     if depth > 0:  # lost variance may be lost signal, as under blur. Only the input's gain is safe to undo
         weight = torch.where(variance < 1, weight.square(), weight)
-    before, blended = variance.sqrt(), (1 + weight * (variance - 1)).sqrt()
-    # The share of the way to 1 that the output's deviation goes: (before / blended - before) / (1 - before).
+    before, unit = variance.sqrt(), (1 + weight * (variance - 1)).sqrt()
+    # The share of the way to 1 that the output's deviation goes: (before / unit - before) / (1 - before).
     # The mean goes the same share, since a channel that is centred but still faint would seldom fire.
-    progress = (weight * before * (1 + before) / (blended * (1 + blended))).nan_to_num(1)
-    gamma = affine[0] / blended
+    progress = (weight * before * (1 + before) / (unit * (1 + unit))).nan_to_num(1)
+    gamma = affine[0] / unit
     return gamma, affine[1] + ((1 - progress) * affine[0] - gamma) * site.mean

@@ -20,6 +20,9 @@ class Moments:
         stored = stored.to(torch.promote_types(stored.dtype, torch.float32))
         self.origin, self.unit = stored[0], (stored[1] + norm.eps).sqrt()
         self.floor = norm.eps / self.unit.square()  # with eps, a channel that stays dead has variance 1
+        # A channel that was constant in training has no deviation to measure by: any stir would look huge.
+        live = (stored[1] > norm.eps).to(stored.dtype)
+        self._shares = live / live.sum().clamp(min=1)
         self.count = 0
         self.average, self.scatter = torch.zeros_like(stored), torch.zeros_like(stored)
 
@@ -33,6 +36,10 @@ class Moments:
             (self.average, self.scatter), (average, scatter), len(x) / self.count
         )
 
+    def over_channels(self, values: Tensor) -> Tensor:
+        """The average over the last axis, without the dead channels."""
+        return (values * self._shares).sum(-1)
+
     @property
     def mean(self) -> Tensor:
         return self.average[0]
@@ -45,19 +52,20 @@ class Moments:
     @property
     def _noise(self) -> Tensor:
         """[2]: the squared errors that sampling leaves in the average mean and deviation."""
-        return self.scatter.mean(1) / max(self.count - 1, 1)
+        return self.over_channels(self.scatter) / max(self.count - 1, 1)
 
     @property
     def mean_gap(self) -> Tensor:
         """The squared distance from the stored mean, less what sampling alone would add."""
-        return self.mean.square().mean() - self._noise[0]
+        return self.over_channels(self.mean.square()) - self._noise[0]
 
     @property
     def gap(self) -> Tensor:
         """The same for the mean and the deviation together: a squared Wasserstein distance."""
-        return (self.mean_gap + (self.variance.sqrt() - 1).square().mean() - self._noise[1]).clamp(min=0)
+        deviation_gap = self.over_channels((self.variance.sqrt() - 1).square()) - self._noise[1]
+        return (self.mean_gap + deviation_gap).clamp(min=0)
 
     @property
     def spread(self) -> Tensor:
         """That distance between one image and the average image, in units of the site's variance."""
-        return (self.scatter.sum(0) / self.variance).nan_to_num().mean()
+        return self.over_channels((self.scatter.sum(0) / self.variance).nan_to_num())

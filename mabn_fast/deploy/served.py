@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.adaptation import adabn, blend, guard, tent
+from mabn_fast.adaptation import adabn, default, guard, tent
 from mabn_fast.adaptation.outcome import Advice
 from mabn_fast.deploy.readers import ModelReader, Preprocess, Reader
 from mabn_fast.engine.storage import checksum
@@ -75,7 +75,7 @@ class Served:
     def adapt(self, model: Any, images: Iterable[Tensor], size: int, method: str | None) -> Advised:
         norms, batches = self.norms(model), self.batches(images, size)
         if method is None:
-            table, advice, reason = blend.adapt(norms, batches)
+            table, advice, reason = default.adapt(norms, batches)
             return {"table": table}, advice, reason
         if method not in BASELINES:
             raise UserError(

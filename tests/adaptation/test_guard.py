@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from mabn_fast.adaptation.guard import advise
+from mabn_fast.adaptation.guard import PROBED, advise
 from mabn_fast.nn.norms import Norms
 
 NO_NORMS = Norms.every(nn.Identity())
@@ -53,11 +53,46 @@ def test_a_rise_within_the_images_own_variety_is_no_single_class():
     assert advise(norms, [varied], trained=True)[0] == "use"
 
 
-def test_faded_images_are_no_single_class_unless_they_are_alike():
-    norms, faded = Norms.every(Gaps([0.2] * 6 + [0.5] * 2)), scenes(32) * 0.5
-    varied = faded + torch.tensor([-0.45, 0.45]).repeat(16).view(-1, 1, 1, 1)
-    assert "single class" in advise(norms, [faded], trained=True)[1]
-    assert advise(norms, [varied], trained=True)[0] == "use"
+class Amplifier(Gaps):
+    """Its norms feed one another, and the last two see each image's mean `gain` times over."""
+
+    def __init__(self, gaps, gain):
+        super().__init__(gaps)
+        self.gain = gain
+
+    def forward(self, x):
+        *earlier, first, second = self
+        for norm in earlier:
+            x = norm(x)
+        x = x + (self.gain - 1) * x.mean((2, 3), keepdim=True)
+        return first(x), second(x)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(("own", "gain", "advice"), [(0, 2, "use"), (0.2, 1.5, "use"), (0.4, 1, "unusable")])
+def test_a_late_gap_is_a_single_class_only_if_it_is_not_inherited(own, gain, advice, trained):
+    """Unadapted, all three are 0.4 deviations off until the last quarter, and 0.8 there."""
+    norms = Norms.every(Amplifier([0] * 6 + [-own] * 2, gain))
+    assert advise(norms, [scenes(16) + 0.4], trained=trained)[0] == advice
+
+
+@pytest.mark.parametrize(("last", "passes"), [(0.5, 1), (0.8, 2)])
+def test_only_a_late_peak_takes_a_second_look(last, passes):
+    model, seen = Gaps([0.5] * 6 + [last] * 2), []
+    model.register_forward_pre_hook(lambda _, arguments: seen.append(len(arguments[0])))
+    advise(Norms.every(model), [scenes(32)])
+    assert seen == [PROBED] * passes
+
+
+@pytest.mark.parametrize(("offset", "advice"), [(0, "unneeded"), (0.3, "use")])
+def test_dead_channels_neither_inflate_nor_dilute_the_distance(offset, advice):
+    model, images = Gaps([0, 0]), scenes(16) + offset
+    for norm in model:
+        norm.running_var[1:] = 0
+    images[:, 1] *= 0.1  # one has woken, and one stays dead
+    images[:, 2] = 0
+    given, reason = advise(Norms.every(model), [images])
+    assert given == advice and f"{offset:.2f} deviations" in reason
 
 
 def test_the_sample_is_drawn_from_the_whole_stream():
