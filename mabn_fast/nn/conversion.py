@@ -9,7 +9,7 @@ from mabn_fast.nn.batch_norm import FusedBatchNorm1d, FusedBatchNorm2d, FusedBat
 from mabn_fast.nn.foreign import FusedFrozenNorm, FusedNormAct
 from mabn_fast.nn.fusable import Fusable, adopt, disown, fused_class, has_own_forward
 from mabn_fast.nn.fusion.activations import kind_of
-from mabn_fast.nn.fusion.layers import CONVOLUTIONS, POOLS, is_norm, is_sequence
+from mabn_fast.nn.fusion.layers import CONVOLUTIONS, POOLS, is_norm, is_sequence, is_unit, may_be_transparent
 from mabn_fast.nn.fusion.syntax import Roles
 from mabn_fast.nn.fusion.variants import Variant, can_vary, variant
 from mabn_fast.nn.twin import Model, is_sealed, open_modules, twin
@@ -39,9 +39,9 @@ def convert(model: Model, *, fast_convolutions: bool = True) -> Model:
     for module in modules:
         if (kind := fused_form(module)) and not has_own_forward(module):
             adopt(module, kind)
-    for module in modules:
+    for module in reversed(modules):  # a chain may start in a child
         fusing = fusing_class(module, fast_convolutions)
-        if fusing and (is_sequence(module) or fusing._mabn_links):
+        if fusing and (is_sequence(module) or fusing._mabn_outlines):
             module.__class__ = fusing
     return fused
 
@@ -83,21 +83,19 @@ def fusing_class(module: nn.Module, convolves: bool = True) -> type[Any] | None:
     def named(test: Callable[[Any], object]) -> frozenset[str]:
         return frozenset(name for name, value in callables.items() if test(value))
 
-    roles = Roles(
-        convolutions=named(lambda child: type(last_layer(child)) in CONVOLUTIONS),
-        norms=named(lambda child: is_norm(last_layer(child))),
-        pools=named(lambda child: type(last_layer(child)) in POOLS),
-        activations=named(kind_of),
-        busy=named(lambda child: type(child) is not nn.Identity),
-    )
+    def gains(layer: Any) -> bool:
+        return type(layer) in CONVOLUTIONS or type(layer) in POOLS or fused_class(layer) or is_unit(layer)
+
+    layers = named(lambda child: gains(last := _last_layer(child)) or is_norm(last))
+    activations = named(kind_of)
+    roles = Roles(layers, activations, named(lambda c: not may_be_transparent(c)) - layers - activations)
     kind: type = type(module)
-    gains = roles.convolutions or roles.pools or named(lambda child: fused_class(last_layer(child)))
-    if not (gains and can_vary(kind)):
+    if not (named(lambda child: gains(_last_layer(child))) and can_vary(kind)):
         return None
     return variant(kind, None if is_sequence(module) else roles, convolves)
 
 
-def last_layer(module: Any, end: int = -1) -> Any:
-    """What gives a module's result, or with `end` 0 takes its input: itself, or that end of a sequence."""
-    layers = [child for child in module if type(child) is not nn.Identity] if is_sequence(module) else []
-    return last_layer(layers[end], end) if layers else module
+def _last_layer(module: Any) -> Any:
+    """What gives a module's result: itself, or the end of a sequence."""
+    layers = [child for child in module if not may_be_transparent(child)] if is_sequence(module) else []
+    return _last_layer(layers[-1]) if layers else module

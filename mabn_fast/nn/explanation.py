@@ -1,21 +1,19 @@
 """What a converted model fuses, what it doesn't, and why."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import chain, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from mabn_fast.nn.conversion import fused_form, fusing_class, last_layer
+from mabn_fast.nn.conversion import fused_form, fusing_class
 from mabn_fast.nn.foreign import FusedNormAct, own_activation
 from mabn_fast.nn.fusable import Fusable, has_own_forward
 from mabn_fast.nn.fusion.activations import SPELLINGS, fusable_kind, kind_of
-from mabn_fast.nn.fusion.layers import is_fused_norm, is_transparent, is_watched, obstacle
+from mabn_fast.nn.fusion.layers import is_transparent, is_unit, obstacle, role
 from mabn_fast.nn.fusion.steps import FusedSequence
-from mabn_fast.nn.fusion.syntax import Link
+from mabn_fast.nn.fusion.syntax import Step
 from mabn_fast.nn.fusion.variants import Variant
 from mabn_fast.nn.twin import open_modules
 
@@ -31,7 +29,8 @@ class Finding(NamedTuple):
 class Explanation(list[Finding]):
     def __repr__(self) -> str:
         width = max((len(finding.layer) for finding in self), default=0)
-        lines = [f"{layer:{width}}  {kernel:11}  {reason}".rstrip() for layer, kernel, reason in self]
+        kernels = max([11, *(len(finding.kernel) for finding in self)])
+        lines = [f"{layer:{width}}  {kernel:{kernels}}  {reason}".rstrip() for layer, kernel, reason in self]
         return "\n".join(lines) or "the model has no batch norm"
 
 
@@ -40,11 +39,7 @@ def explain(model: nn.Module) -> Explanation:
 
     A layer that is fused in several ways has a finding for each.
     """
-    uses: dict[nn.Module, list[tuple[str, str]]] = defaultdict(list)
-    for owner in model.modules():
-        for child, kernel, reason in _uses(owner):
-            uses[last_layer(child)].append((kernel, reason))
-
+    uses = _Rehearsal(model).uses
     unsealed = set(open_modules(model))
     findings = Explanation()
     for name, module in model.named_modules():
@@ -65,47 +60,90 @@ def explain(model: nn.Module) -> Explanation:
     return findings
 
 
-def _uses(owner: nn.Module) -> Iterator[tuple[nn.Module, str, str]]:
-    child: nn.Module | None
-    if isinstance(owner, FusedSequence):
-        busy = [(name, child) for name, child in owner._modules.items() if not is_transparent(child)]
-        for (name, child), (reader, following) in pairwise(busy):
-            if kind_of(last_layer(following, 0)) and child is not None:
-                yield child, *_verdict(owner, Link(reader, name))
-        return
-    if isinstance(owner, Variant):
-        unread = owner._mabn_unread
-        for link in chain.from_iterable(owner._mabn_links.values()):
-            if (child := owner._modules.get(link.source)) is not None:
-                yield child, *_verdict(owner, link)
-    else:
-        unread = getattr(fusing_class(owner), "_mabn_unread", ())
-    for method in unread:
-        for name in getattr(owner, method).__code__.co_names:
-            if (child := owner._modules.get(name)) is not None:
-                yield child, "bn", f"the source of {type(owner).__name__}.{method} is missing or has changed"
+class _Chain(NamedTuple):
+    norm: nn.Module
+    adds: bool = False
 
 
-def _verdict(owner: nn.Module, link: Link) -> tuple[str, str]:
-    source = getattr(owner, link.source)
-    if not is_fused_norm(norm := last_layer(source)) or _hides(source, norm):
-        return "bn", f"`{link.source}` has a hook, or a forward of its own"
-    if name := obstacle(owner, norm, link.through, link.past):
-        return "bn", f"`{name}` runs between it and the activation"
-    if link.reader.startswith("."):
-        activation = SPELLINGS.get(link.reader[1:])
-    else:
-        found = fusable_kind(last_layer(getattr(owner, link.reader, None), 0))
-        activation = found.kind if found else None
-    if activation is None:
-        return "bn", f"`{link.reader}` has a hook, or is no longer an activation that is fused"
-    return "bn" + "+add" * link.adds + f"+{activation}", ""
+class _Rehearsal:
+    """Goes through a model as `Steps` would, with no tensors, and notes how each norm's chain ends."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.uses: dict[nn.Module, list[tuple[str, str]]] = defaultdict(list)
+        self.fed: set[nn.Module] = set()  # their chains end in their callers
+        for owner in model.modules():
+            if isinstance(owner, FusedSequence) and owner not in self.fed:
+                self._end(self._feed_all(owner, None))
+            for method, outline in getattr(owner, "_mabn_outlines", {}).items():
+                if method != "forward" or owner not in self.fed:
+                    self._end(self._run(owner, outline.steps))
+            variant = owner if isinstance(owner, Variant) else fusing_class(owner)
+            for method in getattr(variant, "_mabn_unread", ()):
+                reason = f"the source of {type(owner).__name__}.{method} is missing or has changed"
+                for name in getattr(owner, method).__code__.co_names:
+                    if isinstance(child := owner._modules.get(name), Fusable):
+                        self._end(_Chain(child), reason)
+
+    def _end(self, chain: _Chain | None, reason: str = _NO_CHAIN, activation: str = "") -> None:
+        if chain:
+            kernel = "+".join(filter(None, ("bn", "add" * chain.adds, activation)))
+            self.uses[chain.norm].append((kernel, "" if activation else reason))
+
+    def _feed_all(self, sequence: nn.Module, chain: _Chain | None) -> _Chain | None:
+        for name, child in sequence._modules.items():
+            chain = self._feed(name, child, chain)
+        return chain
+
+    def _feed(self, name: str, module: Any, chain: _Chain | None) -> _Chain | None:
+        if is_transparent(module):
+            return chain
+        kind, watched = role(module), f"`{name}` has a hook, or a forward of its own"
+        if kind != "sequence" or not isinstance(module, FusedSequence):
+            activation = fusable_kind(module)
+            self._end(chain, watched if kind_of(module) else _NO_CHAIN, activation.kind if activation else "")
+            chain = _Chain(module) if isinstance(module, Fusable) else None
+        if isinstance(module, FusedSequence) or is_unit(module):
+            self.fed.add(module)
+            outline = module._mabn_outlines.get("forward")
+            chain = self._run(module, outline.steps) if outline else self._feed_all(module, chain)
+        if kind is None:
+            self._end(chain, watched)
+        return chain if kind else None
+
+    def _run(self, owner: nn.Module, steps: list[Step]) -> _Chain | None:
+        """Gives the chain that the method returns."""
+        taken = [step for step in steps if _holds(step.conditions, owner)]
+        waiting: dict[Step, list[_Chain | None]] = {step: [] for step in taken}
+        returned = None
+        for step in taken:
+            chain, *others = waiting[step] or [None]
+            for other in others:
+                self._end(other)
+            if step.kind == "child":
+                chain = self._feed(step.name, getattr(owner, step.name, None), chain)
+            elif step.kind == "sum" and chain and not chain.adds:
+                chain = chain._replace(adds=True)
+            elif step.kind == "return" and not returned:
+                chain, returned = None, chain
+            else:
+                self._end(chain, activation=SPELLINGS.get(step.name, ""))
+                continue
+            reader = next((reader for reader in step.readers if reader in waiting), None)
+            if chain and (name := obstacle(owner, chain.norm, step.past)):
+                self._end(chain, f"`{name}` runs between it and the activation")
+            elif chain and reader:
+                waiting[reader].insert(len(waiting[reader]) if step.is_addend else 0, chain)
+            else:
+                self._end(chain)
+        return returned
 
 
-def _hides(source: nn.Module, norm: nn.Module) -> bool:
-    """Whether a chain can't enter one of the sequences around a norm."""
-    around = [module for module in source.modules() if module is not norm and last_layer(module) is norm]
-    return any(is_watched(module) or not isinstance(module, FusedSequence) for module in around)
+def _holds(conditions: list[str], owner: nn.Module) -> bool:
+    """They only read attributes. One that can't be told yet may hold."""
+    try:
+        return all(eval(condition, {"self": owner}) for condition in conditions)
+    except (AttributeError, LookupError, RuntimeError, TypeError):
+        return True
 
 
 def _why_stock(module: nn.Module, is_open: bool) -> str:

@@ -59,7 +59,12 @@ def fused_class(module: Any) -> Any:
 
 def has_own_forward(module: nn.Module) -> bool:
     """Whether someone else has put a forward on the instance."""
-    return "forward" in module.__dict__ and getattr(module.forward, "func", None) is not _forward
+    return "forward" in module.__dict__ and not _is_adopted_forward(module.forward, module)
+
+
+def _is_adopted_forward(forward: Any, module: nn.Module) -> bool:
+    """False for a norm's forward that was lent to a module of another class."""
+    return getattr(forward, "func", None) is _forward and isinstance(module, type(forward.args[0]))
 
 
 def _forward(norm: Any, *args: Any, **kwargs: Any) -> Any:
@@ -74,5 +79,5 @@ def _forward(norm: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _runs(module: nn.Module, norm: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    return isinstance(forward, partial) and (forward.func, forward.args) == (_forward, (norm,))
+    forward: Any = vars(module).get("forward")
+    return _is_adopted_forward(forward, module) and forward.args[0] is norm

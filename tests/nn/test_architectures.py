@@ -13,6 +13,7 @@ from torchvision.models import efficientnet, regnet, resnet
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.video import resnet as video
 from torchvision.ops import FrozenBatchNorm2d
+from transformers import ResNetConfig, ResNetModel
 
 import mabn_fast
 
@@ -41,6 +42,17 @@ def small_efficientnet():
     return models.EfficientNet(blocks, 0.2, num_classes=3)
 
 
+class HubResNet(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.body = ResNetModel(
+            ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 2], **options)
+        )
+
+    def forward(self, x):
+        return self.body(x).pooler_output
+
+
 def audio_network():
     stem = nn.Conv1d(3, 8, 5, 2), nn.BatchNorm1d(8), nn.ReLU(), nn.MaxPool1d(2), nn.Flatten()
     return nn.Sequential(*stem, nn.Linear(24, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Linear(8, 2))
@@ -54,17 +66,19 @@ ARCHITECTURES = {
     "densenet": (lambda: models.DenseNet(4, (2, 2), 8, num_classes=3), IMAGES, (0, 11, 0)),
     "checkpointed_densenet": (lambda: models.DenseNet(4, (2,), 8, memory_efficient=True), IMAGES, (0, 6, 0)),
     "vgg": (lambda: models.vgg.make_layers([8, "M", 8, 8, "M"], batch_norm=True), IMAGES, (0, 3, 0)),
-    "mobilenet_v2": (lambda: models.MobileNetV2(3, 0.25, [[1, 16, 1, 2], [2, 24, 2, 2]]), IMAGES, (0, 7, 3)),
-    "efficientnet": (small_efficientnet, IMAGES, (0, 8, 4)),
+    "mobilenet_v2": (lambda: models.MobileNetV2(3, 0.25, [[1, 16, 1, 2], [2, 24, 2, 2]]), IMAGES, (1, 7, 2)),
+    "efficientnet": (small_efficientnet, IMAGES, (3, 8, 1)),
     "shufflenet": (lambda: models.ShuffleNetV2([2, 1, 1], [4, 8, 8, 8, 8], 3), IMAGES, (0, 13, 7)),
     "regnet": (
         lambda: regnet.RegNet(regnet.BlockParams([2], [16], [8], [1.0], [2], 0.25)),
         IMAGES,
-        (0, 5, 3),
+        (2, 5, 1),
     ),
     "inception_block": (lambda: models.inception.InceptionA(3, 8), (2, 3, 5, 5), (0, 7, 0)),
     "detection_backbone": (detection_backbone, IMAGES, (3, 3, 2)),
     "video_resnet": (video_resnet, (2, 3, 2, 8, 8), (1, 5, 0)),
+    "hub_resnet": (HubResNet, IMAGES, (3, 7, 1)),
+    "hub_silu_resnet": (lambda: HubResNet(layer_type="basic", hidden_act="silu"), IMAGES, (3, 4, 1)),
     "audio": (audio_network, (4, 3, 16), (0, 2, 0)),
     "timm_resnet": (
         lambda: timm.create_model("resnet10t", channels=(8, 8, 16, 16), num_classes=3),
@@ -74,7 +88,7 @@ ARCHITECTURES = {
     "timm_norm_act": (
         lambda: timm.create_model("mobilenetv3_small_050", num_classes=3),
         (12, 3, 32, 32),  # its planes end 1x1, and statistics of four values amplify rounding a thousandfold
-        (0, 23, 11),
+        (7, 23, 4),
     ),
 }
 
@@ -97,3 +111,10 @@ def test_outputs_gradients_and_optimiser_steps(name):
     assert (sums, counts.total() - sums - counts["bn"], counts["bn"]) == expected
     assert Counter(finding.kernel for finding in mabn_fast.explain(fused)) == counts
     assert [type(m) for m in mabn_fast.revert(fused).modules()] == [type(m) for m in stock.modules()]
+
+
+def test_chains_that_cross_modules_compile():
+    stock, fused = (model.eval() for model in pair(HubResNet(layer_type="basic", hidden_act="gelu")))
+    x = images(1, 3, 8, 8)
+    assert_close(torch.compile(fused, backend="eager", fullgraph=True)(x), stock(x))
+    torch.compiler.reset()

@@ -9,12 +9,51 @@ from collections import Counter
 import pytest
 import torch
 from side_by_side import Block, assert_same, images, kernels, pair
+from timm.layers import DropPath
 from timm.layers import activations as timm
 from torch import nn
 from torch.nn import functional as F
+from torchvision.ops import StochasticDepth
 from transformers.activations import ACT2FN
 
 import mabn_fast
+
+
+class Unit(nn.Module):
+    """As transformers writes a layer."""
+
+    def __init__(self, activation=None):
+        super().__init__()
+        self.conv, self.bn, self.activation = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), activation
+
+    def forward(self, x):
+        x = self.conv(x)
+        x = self.bn(x)
+        if self.activation is not None:
+            x = self.activation(x)
+        return x
+
+
+class Meddler(Unit):
+    def forward(self, x):
+        x.data.neg_()
+        return self.bn(x.clone())
+
+
+class Detached(Unit):
+    def forward(self, x):
+        with torch.no_grad():
+            return self.bn(x)
+
+
+EXTRAS = {
+    "units": lambda: nn.Sequential(Unit(nn.SiLU()), Unit()),
+    "shortcut": Unit,
+    "meddler": Meddler,
+    "detached": Detached,
+    "depth": lambda: StochasticDepth(0.5, "row"),
+    "path": lambda: DropPath(0.5),
+}
 
 
 class Parts(nn.Module):
@@ -25,6 +64,9 @@ class Parts(nn.Module):
         self.unit = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Sequential(nn.BatchNorm2d(4)))
         self.skip, self.drop, self.absent = nn.Identity(), nn.Dropout(), None
         self.function, self.slope = F.relu, 0.3
+        self.yes, self.no = True, False
+        for name in filter(EXTRAS.get, self.forward.__code__.co_names):
+            self.add_module(name, EXTRAS[name]())
         self.register_buffer("seen", torch.zeros(()))
 
 
@@ -78,6 +120,74 @@ def sequence_that_ends_in_a_norm(self, x):
     return self.relu(z)
 
 
+@case(bn_add=3)
+def sums_with_no_activation(self, x):
+    x = (x + self.unit(x)).sin()
+    x = self.bn(x) + x + 1
+    y = self.bn2(x)
+    return x + y if self.yes else y
+
+
+@case(bn_add=1)
+def sum_on_a_branch_behind_stochastic_depth(self, x):
+    y = self.unit(x)
+    if self.yes:
+        y = self.depth(y)
+        y += x
+    return y
+
+
+@case(bn_add_relu=1, bn_relu=1)
+def branches_that_meet_again(self, x):
+    y = self.bn(x)
+    if self.yes:
+        y = self.path(y) + x
+    y = self.relu(y)
+    y = self.bn2(y)
+    if self.no:
+        y = y + x
+    return self.relu(y)
+
+
+@case(bn_silu=1, bn_add_relu=1, bn=1)
+def sum_in_another_module_than_the_norm(self, x):
+    y = self.units(x)
+    x = self.shortcut(x)
+    y += x
+    return self.relu(y)
+
+
+@case(bn_add_relu=1, bn=1)
+def shortcut_first(self, x):
+    identity = self.shortcut(x)
+    y = self.bn(x)
+    return self.relu(y + identity)
+
+
+@case(bn=1, bn_add_relu=1)
+def input_changed_by_another_module(self, x):
+    with torch.no_grad():
+        y = self.bn(x)
+        y = self.relu(y + self.meddler(x))
+    return y * self.bn.weight[0]
+
+
+@case(bn=1)
+def result_that_leaves_a_context(self, x):
+    return self.relu(self.detached(x) + x)
+
+
+@case(bn=2)
+def result_unread_on_one_branch(self, x):
+    y = self.bn(x)
+    if self.no:
+        x = self.relu(y)
+    y = self.bn2(x)
+    if self.yes:
+        return x
+    return self.relu(y)
+
+
 @case(bn_relu=2)
 def in_a_loop(self, x):
     for _ in range(2):
@@ -125,7 +235,7 @@ def alias(self, x):
     return y, z
 
 
-@case(bn=1)
+@case(bn_add=1)
 def sum_read_twice(self, x):
     y = self.bn(x)
     y += x
@@ -156,7 +266,7 @@ def input_changed_by_the_shortcut(self, x):
     return y * self.bn.weight[0]
 
 
-@case(bn=1)
+@case(bn_add=1)
 def residual_changed_before_the_relu(self, x):
     z = x * 2
     y = self.bn(x) + z
@@ -228,6 +338,10 @@ def test_forward(name):
     stock, fused = pair(kind())
     assert_same(stock, fused)
     assert kernels(fused) == expected
+    if name not in ("residual_that_broadcasts_or_is_a_number", "other_functions", "other_activations"):
+        # Those depend on the tensors and on a function's arguments, which `explain` doesn't see.
+        explained = {finding.kernel for finding in mabn_fast.explain(fused.eval())}
+        assert explained - {"bn"} == expected.keys() - {"bn"}
 
 
 def activation_modules():
@@ -314,6 +428,22 @@ def test_children_replaced_after_conversion(name, make):
 def test_a_class_patched_after_conversion(monkeypatch):
     stock, fused = pair(Block())
     monkeypatch.setattr(Block, "forward", lambda self, x: self.bn1(x))
+    assert_same(stock, fused)
+
+
+@pytest.mark.parametrize("change", ["hook", "class", "instance"])
+def test_a_module_that_ends_in_a_norm_is_called_once_anyone_could_tell(change, monkeypatch):
+    def forward(self, x):
+        return self.bn(x).cos()
+
+    stock, fused = pair(CASES["sum_in_another_module_than_the_norm"][0]())
+    for unit in stock.units[1], fused.units[1]:
+        if change == "hook":
+            unit.register_forward_hook(lambda _, __, y: y.cos())
+        elif change == "instance":
+            unit.forward = unit.bn.forward
+    if change == "class":
+        monkeypatch.setattr(Unit, "forward", forward)
     assert_same(stock, fused)
 
 

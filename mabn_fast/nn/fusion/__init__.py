@@ -5,5 +5,5 @@ variants.py     makes the subclass in which such methods call `Steps`, with the 
 steps.py        builds a chain at each call, from the modules as they then stand
 layers.py       says which modules a chain may stand in for
 chain.py        runs it
-activations.py  lists the activations that the kernels apply
+activations.py  knows the spellings of the activations that the kernels apply
 """

@@ -1,6 +1,6 @@
 """Which modules a chain may stand in for: those of known classes, while nobody watches their calls."""
 
-from typing import Any, Literal, TypeGuard
+from typing import Any, Literal, TypeGuard, cast
 
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -15,6 +15,11 @@ CONVOLUTIONS: dict[type, Any] = {
 POOLS: dict[type, Any] = {nn.MaxPool2d: nn.MaxPool2d.forward}
 # With their subclasses. Any other module that has running statistics is taken for a batch norm.
 NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm)
+# Stochastic depth, with the name of its rate. By name, so that no library is imported.
+_DROP_PATHS = {
+    ("torchvision.ops.stochastic_depth", "StochasticDepth"): "p",
+    ("timm.layers.drop", "DropPath"): "drop_prob",
+}
 # Layers that write to no tensor but their own, and draw no random number.
 _HARMLESS = (
     *(nn.Identity, nn.Linear, *CONVOLUTIONS),
@@ -38,7 +43,7 @@ def is_watched(module: nn.Module) -> bool:
     )
 
 
-def role(module: Any) -> Literal["convolution", "norm", "pool", "sequence", "identity"] | None:
+def role(module: Any) -> Literal["convolution", "norm", "pool", "sequence", "unit", "identity"] | None:
     """What a chain may take a module for, as it now stands. None if it has to be called."""
     kind = type(module)
     if kind in CONVOLUTIONS:
@@ -50,9 +55,11 @@ def role(module: Any) -> Literal["convolution", "norm", "pool", "sequence", "ide
     if kind in POOLS:
         is_stock = POOLS[kind] is kind.forward
         return "pool" if is_stock and not module.return_indices and not is_watched(module) else None
-    if kind is nn.Identity or is_sequence(module):
-        return None if is_watched(module) else "identity" if kind is nn.Identity else "sequence"
-    return None
+    if is_sequence(module):
+        return None if is_watched(module) else "sequence"
+    if is_unit(module):
+        return None if is_watched(module) else "unit"
+    return "identity" if module is not None and is_transparent(module) else None
 
 
 def is_norm(module: Any) -> bool:
@@ -66,7 +73,23 @@ def is_fused_norm(module: Any) -> bool:
 
 
 def is_transparent(module: Any) -> bool:
-    return module is None or (type(module) is nn.Identity and not is_watched(module))
+    """Whether a module, as it now stands, gives back its input."""
+    if module is None or not may_be_transparent(module):
+        return module is None
+    rate = _DROP_PATHS.get((type(module).__module__, type(module).__name__))
+    return not (rate and module.training and getattr(module, rate)) and not is_watched(module)
+
+
+def may_be_transparent(module: Any) -> bool:
+    kind = type(module)
+    return kind is nn.Identity or (kind.__module__, kind.__name__) in _DROP_PATHS
+
+
+def is_unit(module: Any) -> bool:
+    """Whether a module's rewritten forward can hand its last layers to its caller, as a chain."""
+    kind = type(module)
+    forward = getattr(kind, "_mabn_unit_forward", None)
+    return forward is not None and kind.forward is forward and kind.__call__ is nn.Module.__call__
 
 
 def is_sequence(module: Any) -> TypeGuard[nn.Sequential]:
@@ -79,11 +102,8 @@ def is_sequence(module: Any) -> TypeGuard[nn.Sequential]:
     )
 
 
-def obstacle(owner: Any, norm: Any, through: tuple[str, ...], past: tuple[str, ...]) -> str | None:
-    """The name of a child of `owner` that keeps a chain from waiting, as described in `Link`."""
-    for name in through:
-        if not is_transparent(getattr(owner, name, None)):
-            return name
+def obstacle(owner: Any, norm: Any, past: tuple[str, ...]) -> str | None:
+    """The name of a child of `owner`, among those in `past`, for which a chain can't wait."""
     for name in past:
         if not _can_overtake(getattr(owner, name, None), norm):
             return name
@@ -98,6 +118,9 @@ def _can_overtake(module: Any, norm: Any) -> bool:
         return False
     if is_sequence(module):
         return all(_can_overtake(child, norm) for child in module)
+    if is_unit(module):
+        calls = cast(Any, module)._mabn_unit_calls()
+        return calls is not None and obstacle(module, norm, calls) is None
     if is_fused_norm(module):
         return all(is_transparent(child) for child in module._modules.values())
-    return type(module) in _HARMLESS
+    return type(module) in _HARMLESS or is_transparent(module)

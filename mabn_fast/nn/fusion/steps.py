@@ -11,6 +11,13 @@ from mabn_fast.nn.fusion import layers
 from mabn_fast.nn.fusion.activations import METHODS, fusable_kind
 from mabn_fast.nn.fusion.chain import Chain, settled
 
+# The children that are called while a result waits for its reader. None if that reader needs a tensor.
+Past = tuple[str, ...] | None
+
+
+def _may_add(value: Any) -> bool:
+    return isinstance(value, Chain) and value.norm is not None and value.residual is None
+
 
 class Steps:
     """What a rewritten method calls. Each does what the source said, though it may return a `Chain`."""
@@ -33,6 +40,8 @@ class Steps:
             elif activation := fusable_kind(module):
                 return value.run(activation)
             value = value.run()
+        if role == "unit":
+            return module._mabn_unsettled(value)
         if role == "norm":
             return Chain(value, norm=module)
         if role == "convolution" and self._mabn_convolves and is_eager():
@@ -42,23 +51,22 @@ class Steps:
             return max_pool2d(value, *options)
         return module(value)
 
-    def _mabn_call(self, module: Any, value: Any) -> Any:
-        return settled(self._mabn_feed(module, value))
+    def _mabn_call(self, module: Any, value: Any, past: Past) -> Any:
+        return self._mabn_hold(self._mabn_feed(module, value), past)
 
-    def _mabn_defer(self, module: Any, value: Any, through: tuple[str, ...], past: tuple[str, ...]) -> Any:
-        value = self._mabn_feed(module, value)
-        if isinstance(value, Chain) and layers.obstacle(self, value.norm, through, past):
+    def _mabn_hold(self, value: Any, past: Past) -> Any:
+        if isinstance(value, Chain) and (past is None or (past and layers.obstacle(self, value.norm, past))):
             return value.run()
         return value
 
-    def _mabn_add(self, left: Any, right: Any, inplace: bool) -> Any:
-        if isinstance(left, Chain) and left.add(right, keeps_its_layout=False):
-            return left
-        if isinstance(right, Chain) and right.add(left, keeps_its_layout=True):  # a sum has its left's layout
-            return right
-        left, right = settled(left), settled(right)
+    def _mabn_add(self, left: Any, right: Any, inplace: bool, past: Past) -> Any:
+        if _may_add(left) and left.add(right := settled(right), keeps_its_layout=False):
+            return self._mabn_hold(left, past)
+        left = settled(left)
+        if _may_add(right) and right.add(left, keeps_its_layout=True):  # a sum has its left's layout
+            return self._mabn_hold(right, past)
         if not inplace:
-            return left + right
+            return left + settled(right)
         left += right
         return left
 

@@ -1,14 +1,13 @@
-"""Finds chains in a method's syntax tree, and routes their layers through `Steps`.
+"""Finds the results that may wait as a chain in a method's syntax tree, and routes them through `Steps`.
 
 A trace would bake in flags, random draws and branches, and drop side effects. Here the rest of the method
-stays the Python that it was. The syntax proves that nothing else reads the values inside a chain, and
-`Steps` checks at each call that the modules are still what they were.
+stays the Python that it was. The syntax proves that, on every branch, a waiting result has one reader, which
+is a step too. `Steps` checks at each call that the modules are still what they were.
 """
 
 import ast
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from mabn_fast.nn.fusion.activations import METHODS, SPELLINGS
 
@@ -19,58 +18,42 @@ _INTROSPECTION = {"locals", "vars", "eval", "exec"}
 class Roles(NamedTuple):
     """A module's attributes, by name, as they were at conversion."""
 
-    convolutions: frozenset[str]  # here and in the next two, a sequence counts as its last layer
-    norms: frozenset[str]
-    pools: frozenset[str]
+    layers: frozenset[str]  # convolutions, norms, pools, and the containers that end in one
     activations: frozenset[str]
-    busy: frozenset[str]  # every child but an `nn.Identity`
-
-    @property
-    def routed(self) -> frozenset[str]:
-        return self.convolutions | self.norms | self.pools
+    others: frozenset[str]  # no chain gets past these, as it may past an identity or an absent child
 
 
-@dataclass(frozen=True)
-class Link:
-    """A convolution that only a norm reads, or a norm that only an activation does. Names are attributes."""
+@dataclass(eq=False)
+class Step:
+    """A place in a method that may take a chain."""
 
-    reader: str  # for a function or a tensor's method, "." and its spelling
-    source: str = ""
-    adds: bool = False
-    through: tuple[str, ...] = ()  # called on the value, so they must be absent or the identity
-    past: tuple[str, ...] = ()  # called on other values while the source waits
-
-
-@dataclass(frozen=True)
-class _Match:
-    """A link as far back as it has been followed, with the nodes to replace."""
-
-    link: Link
-    sources: frozenset[str]  # where it may start
-    may_add: bool
-    add: ast.BinOp | ast.AugAssign | None = None
-    source: ast.Call | None = None
-
-    def extended(self, through: tuple[str, ...] = (), past: tuple[str, ...] = ()) -> "_Match":
-        link = replace(self.link, through=self.link.through + through, past=self.link.past + past)
-        return replace(self, link=link)
-
-    def adding(self, node: ast.BinOp | ast.AugAssign) -> "_Match":
-        return replace(self, link=replace(self.link, adds=True), may_add=False, add=node)
+    kind: Literal["child", "function", "sum", "return"]
+    name: str = ""  # of the child or the function
+    conditions: list[str] = field(default_factory=list)  # on `self` alone, under which it runs
+    readers: list["Step"] = field(default_factory=list)  # if its result may wait: the first to run takes it
+    past: tuple[str, ...] = ()  # the children that are called meanwhile
+    is_addend: bool = False  # its result is on the right of a sum
 
 
-def rewrite(method: ast.FunctionDef, roles: Roles) -> list[Link] | None:
-    """Changes `method` in place and returns its links, or None if it calls no layer that a chain takes."""
+class Outline(NamedTuple):
+    steps: list[Step]  # in the order that they run
+    calls: tuple[str, ...] | None  # the children that the method calls, if it does nothing else
+
+
+def rewrite(method: ast.FunctionDef, roles: Roles) -> Outline | None:
+    """Changes `method` in place, so that it may return a chain. None if it calls no layer."""
     parameters = method.args.posonlyargs + method.args.args
     if not parameters:
         return None
+    _Branches().visit(method)
     finder = _Finder(method, parameters[0].arg, roles)
-    if not (calls := finder.layer_calls()):
+    if not (steps := finder.steps()):
         return None
-    matches = finder.matches()
-    _Router(finder.owner, calls, matches).visit(method)
+    calls = finder.side_calls(*method.body)
+    router = _Router(finder.owner, steps)
+    router.visit(method)
     ast.fix_missing_locations(method)
-    return [match.link for match in matches.values()]
+    return Outline(router.met, calls)
 
 
 def _names(node: ast.AST, name: str) -> list[ast.Name]:
@@ -81,60 +64,184 @@ def _is_dotted(node: ast.expr) -> bool:
     return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and _is_dotted(node.value))
 
 
-def _is_plain_test(node: ast.expr) -> bool:
+def _is_plain(node: ast.expr) -> bool:
     """Such as `self.downsample is not None`: it calls nothing."""
     return not any(isinstance(inner, ast.Call | ast.NamedExpr) for inner in ast.walk(node))
 
 
-def _assignment(statement: ast.stmt) -> tuple[str, ast.expr] | None:
+def _target(statement: ast.AST) -> str | None:
     match statement:
-        case ast.Assign(targets=[ast.Name(id=name)], value=value):
-            return name, value
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AugAssign(target=ast.Name(id=name)):
+            return name
     return None
 
 
-def _evaluated_first(statement: ast.stmt) -> Iterator[ast.expr]:
-    """The nested expressions before which a statement runs nothing, as `g(x)` is in `y = f(g(x))`."""
-    node = statement.value if isinstance(statement, ast.Assign | ast.Return) else None
-    while node is not None:
-        yield node
-        match node:
-            case ast.Call(func=function, args=[first, *_]) if _is_dotted(function):
-                node = first
-            case ast.Call(func=ast.Attribute(value=first)) | ast.BinOp(left=first):
-                node = first
-            case _:
-                node = None
+class _Branches(ast.NodeTransformer):
+    """Spells `return a if test else b` as statements, which is where branches are followed."""
+
+    def visit_Return(self, node: ast.Return) -> ast.AST:
+        if not isinstance(choice := node.value, ast.IfExp):
+            return node
+        yes, no = (ast.copy_location(ast.Return(value), node) for value in (choice.body, choice.orelse))
+        return ast.copy_location(ast.If(choice.test, [yes], [no]), node)
 
 
 class _Finder:
     def __init__(self, method: ast.FunctionDef, owner: str, roles: Roles) -> None:
         self.method, self.owner, self.roles = method, owner, roles
         self.nodes = [node for statement in method.body for node in ast.walk(statement)]
+        self.parents = {child: node for node in (method, *self.nodes) for child in ast.iter_child_nodes(node)}
+        self.found: dict[ast.AST, Step] = {}
+        self.follows_variables = not any(
+            isinstance(node, ast.Try | ast.TryStar | ast.Global | ast.Nonlocal | ast.Yield | ast.YieldFrom)
+            or (isinstance(node, ast.Name) and node.id in _INTROSPECTION)
+            for node in self.nodes
+        )
 
-    def layer_calls(self) -> set[ast.Call]:
-        calls = [] if self._rebinds_owner() else [node for node in self.nodes if isinstance(node, ast.Call)]
-        return {call for call in calls if (child := self._child_call(call)) and child[0] in self.roles.routed}
+    def steps(self) -> dict[ast.AST, Step]:
+        """The calls of layers, and all that their results may reach."""
+        for node in [] if self._rebinds_owner() else self.nodes:
+            if (child := self._child_call(node)) and child[0] in self.roles.layers:
+                self._enter(node, Step("child", child[0]))
+        return self.found
 
-    def matches(self) -> dict[ast.Call, _Match]:
-        """By the call of each link's reader."""
-        history = {
-            node: block[: index + 1]
-            for block in self._blocks()
-            for index, statement in enumerate(block)
-            for node in _evaluated_first(statement)
-        }
-        found = {}
-        for node in self.nodes:
-            if isinstance(node, ast.Call) and (reading := self._reading(node)):
-                value, reader = reading
-                is_norm = reader in self.roles.norms
-                sources = self.roles.convolutions if is_norm else self.roles.norms
-                if match := self._follow(
-                    value, history.get(node, []), _Match(Link(reader), sources, not is_norm)
-                ):
-                    found[node] = match
-        return found
+    def side_calls(self, *nodes: ast.AST | None) -> tuple[str, ...] | None:
+        """The children that some code calls, or None if it does more than that and name their results."""
+        calls: tuple[str, ...] = ()
+        for node in nodes:
+            match node:
+                case ast.Name() | ast.Constant() | ast.Expr(value=ast.Constant()):
+                    more: tuple[str, ...] | None = ()
+                case ast.Assign(targets=[ast.Name()], value=value) | ast.Return(value=value):
+                    more = self.side_calls(value)
+                case ast.If(test=test) if _is_plain(test):
+                    more = self.side_calls(*node.body, *node.orelse)
+                case _:
+                    child = self._child_call(node)
+                    inner = self.side_calls(child[1]) if child else None
+                    more = (*inner, child[0]) if child and inner is not None else None
+            if more is None:
+                return None
+            calls += more
+        return calls
+
+    def _enter(self, node: ast.AST, step: Step) -> Step:
+        if node not in self.found:
+            self.found[node], step.conditions = step, self._conditions(node)
+            if step.kind == "sum" or (step.kind == "child" and step.name not in self.roles.activations):
+                self._let_wait(node, step)
+        return self.found[node]
+
+    def _let_wait(self, node: ast.AST, step: Step) -> None:
+        """Gives a step its readers, if they are all steps."""
+        statement = node if isinstance(node, ast.AugAssign) else self.parents[node]
+        reads, past = [node], list[str]()
+        if statement is node or (isinstance(statement, ast.Assign) and statement.value is node):
+            name, reads = _target(statement), []
+            if not (name and self._is_local(name) and self._scan(name, self._after(statement), reads, past)):
+                return
+        readers = [(read, found) for read in reads if (found := self._reader(read, past))]
+        if len(readers) == len(reads):
+            step.past = tuple(dict.fromkeys(past))
+            step.is_addend = any(getattr(reader, "right", None) is read for read, (reader, _) in readers)
+            step.readers = [self._enter(*reader) for _, reader in readers]
+
+    def _reader(self, value: ast.AST, past: list[str]) -> tuple[ast.AST, Step] | None:
+        """The step that takes a value. Adds to `past` what its other operand calls."""
+        node = self.parents[value]
+        if (child := self._child_call(node)) and child[1] is value:
+            return None if child[0] in self.roles.others else (node, Step("child", child[0]))
+        match node:
+            case ast.Return() if self.follows_variables and self._is_under_branches_alone(node):
+                return node, Step("return")
+            case ast.BinOp(op=ast.Add(), right=other) if other is value:
+                return node, Step("sum")
+            case ast.BinOp(op=ast.Add(), right=other) | ast.AugAssign(op=ast.Add(), value=other):
+                if other is not value and (calls := self.side_calls(other)) is not None:
+                    past += calls
+                    return node, Step("sum")
+            case ast.Attribute(attr=name) if name in METHODS:
+                match self.parents[node]:
+                    case ast.Call(func=function, args=[], keywords=[]) as call if function is node:
+                        return call, Step("function", name)
+            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name), args=[x, *rest]) if x is value:
+                options = rest + [keyword.value for keyword in node.keywords]
+                if name in SPELLINGS and all(map(_is_plain, options)):
+                    return node, Step("function", name)
+        return None
+
+    def _scan(self, name: str, statements: list[ast.stmt], reads: list[ast.AST], past: list[str]) -> bool:
+        """Gathers each branch's one read of a variable, and the calls before it. False if one has more."""
+        for index, statement in enumerate(statements):
+            mentions = _names(statement, name)
+            leaves = any(isinstance(inner, ast.Return) for inner in ast.walk(statement))
+            if not (mentions or leaves) and (calls := self.side_calls(statement)) is not None:
+                past += calls
+            elif isinstance(statement, ast.If):
+                rest, test = statements[index + 1 :], statement.test
+                branches = statement.body + rest, statement.orelse + rest
+                is_open = _is_plain(test) and not _names(test, name)
+                return is_open and all(self._scan(name, branch, reads, past) for branch in branches)
+            else:
+                uses = [node for node in mentions if node not in getattr(statement, "targets", ())]
+                if len(uses) != 1 or not self._is_last_use(uses[0], statement):
+                    return False
+                reads += [uses[0]] * (uses[0] not in reads)
+                return self._comes_first(uses[0], statement, past)
+        return False
+
+    def _comes_first(self, node: ast.AST, statement: ast.stmt, past: list[str]) -> bool:
+        """Whether a statement does nothing before it reads `node` but call children, which join `past`."""
+        parent = self.parents[node]
+        match parent:
+            case ast.Assign() | ast.Return() | ast.AugAssign() if parent is statement:
+                return node is (parent.target if isinstance(parent, ast.AugAssign) else parent.value)
+            case ast.BinOp(left=left) if left is not node:
+                if (calls := self.side_calls(left)) is None:
+                    return False
+                past += calls
+            case ast.Call(func=function, args=args) if function is not node:
+                if not (_is_dotted(function) and args[:1] == [node]):
+                    return False
+            case _ if not isinstance(parent, ast.BinOp | ast.Call | ast.Attribute):
+                return False
+        return self._comes_first(parent, statement, past)
+
+    def _is_last_use(self, read: ast.Name, statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.Return) or _target(statement) == read.id:
+            return True
+        is_in_loop = any(isinstance(node, ast.For | ast.While) for node in self._around(statement))
+        position = read.lineno, read.col_offset
+        return not is_in_loop and all(
+            (n.lineno, n.col_offset) <= position for n in _names(self.method, read.id)
+        )
+
+    def _is_local(self, name: str) -> bool:
+        is_captured = any(isinstance(node, _NESTED_SCOPES) and _names(node, name) for node in self.nodes)
+        return self.follows_variables and not is_captured
+
+    def _after(self, statement: ast.AST) -> list[ast.stmt]:
+        """The statements that run next, up to the end of any loop or context."""
+        parent = self.parents[statement]
+        blocks = (getattr(parent, part, []) for part in ("body", "orelse"))
+        rest = next((block[block.index(statement) + 1 :] for block in blocks if statement in block), [])
+        return rest + self._after(parent) if isinstance(parent, ast.If) else rest
+
+    def _around(self, node: ast.AST) -> list[ast.AST]:
+        parent = self.parents[node]
+        return [] if parent is self.method else [parent, *self._around(parent)]
+
+    def _is_under_branches_alone(self, node: ast.AST) -> bool:
+        return all(isinstance(outer, ast.If) for outer in self._around(node))
+
+    def _conditions(self, node: ast.AST) -> list[str]:
+        around, conditions = self._around(node), list[str]()
+        for inner, outer in zip([node, *around], around, strict=False):
+            if isinstance(outer, ast.If) and _is_plain(outer.test):
+                names = {name.id for name in ast.walk(outer.test) if isinstance(name, ast.Name)}
+                if names == {self.owner} == {"self"}:
+                    conditions.insert(0, "not " * (inner in outer.orelse) + f"({ast.unparse(outer.test)})")
+        return conditions
 
     def _rebinds_owner(self) -> bool:
         return any(
@@ -143,18 +250,7 @@ class _Finder:
             for node in self.nodes
         )
 
-    def _blocks(self) -> list[list[ast.stmt]]:
-        """The statement lists in which a variable can be followed."""
-        if any(
-            isinstance(node, ast.Try | ast.TryStar | ast.Global | ast.Nonlocal)
-            or (isinstance(node, ast.Name) and node.id in _INTROSPECTION)
-            for node in self.nodes
-        ):
-            return []
-        compound = [node for node in self.nodes if isinstance(node, ast.If | ast.For | ast.While | ast.With)]
-        return [getattr(node, part, []) for node in (self.method, *compound) for part in ("body", "orelse")]
-
-    def _child_call(self, node: ast.expr) -> tuple[str, ast.expr] | None:
+    def _child_call(self, node: ast.AST | None) -> tuple[str, ast.expr] | None:
         """The name and the argument in `self.name(argument)`."""
         match node:
             case ast.Call(
@@ -163,136 +259,32 @@ class _Finder:
                 return None if isinstance(x, ast.Starred) else (name, x)
         return None
 
-    def _reading(self, call: ast.Call) -> tuple[ast.expr, str] | None:
-        """The argument and the name of a norm, or of what looks like an activation."""
-        if child := self._child_call(call):
-            return (child[1], child[0]) if child[0] in self.roles.norms | self.roles.activations else None
-        match call:
-            case ast.Call(func=ast.Attribute(value=x, attr=name), args=[], keywords=[]) if name in METHODS:
-                return x, f".{name}"
-            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name), args=[x, *rest]):
-                options = rest + [keyword.value for keyword in call.keywords]
-                if name in SPELLINGS and all(
-                    isinstance(option, ast.Constant) or _is_dotted(option) for option in options
-                ):
-                    return x, f".{name}"
-        return None
-
-    def _side_calls(self, node: ast.expr) -> tuple[str, ...] | None:
-        """The children that an expression calls, or None if it does anything else."""
-        if isinstance(node, ast.Name | ast.Constant):
-            return ()
-        if (child := self._child_call(node)) and (inner := self._side_calls(child[1])) is not None:
-            return *inner, child[0]
-        return None
-
-    def _follow(self, node: ast.expr, history: list[ast.stmt], match: _Match) -> _Match | None:
-        """Follows a value back to its source. `history` ends with the statement that holds `node`."""
-        if isinstance(node, ast.Name):
-            is_private = history and self._is_last_use(node.id, history[-1])
-            return self._follow_variable(node.id, history[:-1], match) if is_private else None
-        if isinstance(node, ast.Call) and (child := self._child_call(node)):
-            name, argument = child
-            if name in match.sources:
-                return replace(match, link=replace(match.link, source=name), source=node)
-            if name not in self.roles.busy:
-                return self._follow(argument, history, match.extended(through=(name,)))
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add) and match.may_add:
-            match = match.adding(node)
-            # The right operand first: it runs last, so a norm there overtakes nothing.
-            if found := self._follow(node.right, [], match):
-                return found
-            for value, other in (node.left, node.right), (node.right, node.left):
-                past = self._side_calls(other)
-                if past is not None and (found := self._follow(value, history, match.extended(past=past))):
-                    return found
-        return None
-
-    def _follow_variable(self, name: str, history: list[ast.stmt], match: _Match) -> _Match | None:
-        if not history:
-            return None
-        statement = history[-1]
-        if (assignment := _assignment(statement)) and assignment[0] == name:
-            return self._follow(assignment[1], history, match)
-        match statement:
-            case ast.AugAssign(target=ast.Name(id=target), op=ast.Add(), value=other) if target == name:
-                past = self._side_calls(other)
-                if past is None or not match.may_add or _names(other, name):
-                    return None
-                return self._follow_variable(name, history[:-1], match.adding(statement).extended(past=past))
-        crossed = self._cross(name, statement, match)
-        return crossed and self._follow_variable(name, history[:-1], crossed)
-
-    def _cross(self, name: str, statement: ast.stmt, match: _Match) -> _Match | None:
-        """Steps back over a statement that leaves the variable as it is."""
-        if isinstance(statement, ast.If) and _is_plain_test(statement.test):
-            crossed = None if _names(statement.test, name) else match
-            for inner in statement.body + statement.orelse:
-                crossed = crossed and self._cross(name, inner, crossed)
-            return crossed
-        if assignment := _assignment(statement):
-            target, value = assignment
-            if not _names(statement, name):
-                past = self._side_calls(value)
-                return None if past is None else match.extended(past=past)
-            match self._child_call(value):
-                case (child, ast.Name(id=source)) if target == source and child not in self.roles.busy:
-                    return match.extended(through=(child,))
-        return None
-
-    def _is_last_use(self, name: str, statement: ast.stmt) -> bool:
-        """Whether the value that `statement` reads from a variable is read nowhere else from there on."""
-        reads = [node for node in _names(statement, name) if isinstance(node.ctx, ast.Load)]
-        if len(reads) != 1 or any(isinstance(n, _NESTED_SCOPES) and _names(n, name) for n in self.nodes):
-            return False
-        assignment = _assignment(statement)
-        if isinstance(statement, ast.Return) or (assignment and assignment[0] == name):
-            return True
-        loops = [node for node in self.nodes if isinstance(node, ast.For | ast.While)]
-        position = reads[0].lineno, reads[0].col_offset
-        return not any(statement in ast.walk(loop) for loop in loops) and all(
-            (node.lineno, node.col_offset) <= position for node in _names(self.method, name)
-        )
-
 
 class _Router(ast.NodeTransformer):
-    def __init__(self, owner: str, layer_calls: set[ast.Call], matches: dict[ast.Call, _Match]) -> None:
-        self.owner, self.layer_calls, self.readers = owner, layer_calls, matches
-        self.sources = {match.source: match.link for match in matches.values()}
-        self.adds = {match.add for match in matches.values()}
+    def __init__(self, owner: str, steps: dict[ast.AST, Step]) -> None:
+        self.owner, self.steps, self.met = owner, steps, list[Step]()
 
-    def _step(self, name: str, *arguments: ast.expr) -> ast.Call:
+    def visit(self, node: ast.AST) -> ast.AST:
+        self.generic_visit(node)
+        if (step := self.steps.get(node)) is None:
+            return node
+        self.met.append(step)
+        past = ast.Constant(step.past if step.readers else None)  # type: ignore[arg-type]
+        new: ast.AST = node
+        match node:
+            case ast.Call() if step.kind == "child":
+                new = self._call("call", node.func, *node.args, past)
+            case ast.Call(func=ast.Attribute(value=x, attr=name), args=[]):
+                new = self._call("activate", ast.Constant(name), x)
+            case ast.Call():
+                new = self._call("activate", node.func, *node.args, keywords=node.keywords)
+            case ast.BinOp():
+                new = self._call("add", node.left, node.right, ast.Constant(False), past)
+            case ast.AugAssign(target=ast.Name(id=name)):
+                total = self._call("add", ast.Name(name, ast.Load()), node.value, ast.Constant(True), past)
+                new = ast.Assign([node.target], total)
+        return ast.copy_location(new, node)
+
+    def _call(self, name: str, *arguments: ast.expr, keywords: list[ast.keyword] | None = None) -> ast.Call:
         method = ast.Attribute(ast.Name(self.owner, ast.Load()), f"_mabn_{name}", ast.Load())
-        return ast.Call(method, list(arguments), [])
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        if link := self.sources.get(node):
-            through, past = (
-                ast.Tuple([ast.Constant(name) for name in names], ast.Load())
-                for names in (link.through, link.past)
-            )
-            call = self._step("defer", node.func, *node.args, through, past)
-        elif node in self.layer_calls:
-            call = self._step("call", node.func, *node.args)
-        elif node not in self.readers:
-            return node
-        elif isinstance(node.func, ast.Attribute) and not node.args:
-            call = self._step("activate", ast.Constant(node.func.attr), node.func.value)
-        else:
-            call = self._step("activate", node.func, *node.args)
-            call.keywords = node.keywords
-        return ast.copy_location(call, node)
-
-    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        self.generic_visit(node)
-        if node not in self.adds:
-            return node
-        return ast.copy_location(self._step("add", node.left, node.right, ast.Constant(False)), node)
-
-    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
-        self.generic_visit(node)
-        if node not in self.adds or not isinstance(node.target, ast.Name):
-            return node
-        total = self._step("add", ast.Name(node.target.id, ast.Load()), node.value, ast.Constant(True))
-        return ast.copy_location(ast.Assign([node.target], total), node)
+        return ast.Call(method, list(arguments), keywords or [])

@@ -9,16 +9,17 @@ from typing import Any, ClassVar, Generic
 
 from torch import nn
 
+from mabn_fast.nn.fusion.chain import settled
 from mabn_fast.nn.fusion.source import edited
 from mabn_fast.nn.fusion.steps import FusedSequence, Steps
-from mabn_fast.nn.fusion.syntax import Link, Roles, rewrite
+from mabn_fast.nn.fusion.syntax import Outline, Roles, rewrite
 
 
 class Variant:
     """Holds no state of its own, so a module enters and leaves it by a change of `__class__`."""
 
     _mabn_recipe: ClassVar[tuple[Any, ...]]  # the arguments of `variant`
-    _mabn_links: ClassVar[dict[str, list[Link]]]  # for each rewritten method
+    _mabn_outlines: ClassVar[dict[str, Outline]]  # for each rewritten method
     _mabn_unread: ClassVar[tuple[str, ...]]  # methods whose source could not be had
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -45,30 +46,43 @@ def _blank(*recipe: Any) -> nn.Module:
 def variant(original: type[nn.Module], roles: Roles | None, convolves: bool) -> type[Any]:
     """`original` with its methods rewritten for these roles or, given none, as a fused sequence."""
     namespace: dict[str, Any] = {"__module__": original.__module__, "__doc__": original.__doc__}
-    links, unread = {}, []
+    outlines, unread = {}, []
     for name, method in _methods(original):
-        if roles and name != "__init__" and not roles.routed.isdisjoint(method.__code__.co_names):
+        if roles and name != "__init__" and not roles.layers.isdisjoint(method.__code__.co_names):
             result = edited(method, partial(rewrite, roles=roles))
             if result is None:
                 unread.append(name)
             elif result[1] is not None:
-                namespace[name], links[name] = _unless_patched(original, name, method, result[0]), result[1]
+                outlines[name] = result[1]
+                namespace |= _members(original, name, method, result[0], result[1])
     namespace.update(_mabn_recipe=(original, roles, convolves))
-    namespace.update(_mabn_convolves=convolves, _mabn_links=links, _mabn_unread=tuple(unread))
+    namespace.update(_mabn_convolves=convolves, _mabn_outlines=outlines, _mabn_unread=tuple(unread))
     mixin = Steps if roles else FusedSequence
     bases = (mixin,) if issubclass(mixin, original) else (mixin, original)
     return type(original.__name__, (Variant, *bases), namespace)
 
 
-def _unless_patched(cls: type, name: str, stock: FunctionType, rewritten: FunctionType) -> Callable[..., Any]:
-    """The rewritten method, for as long as its class has the method that it came from."""
+def _members(
+    cls: type, name: str, stock: FunctionType, rewritten: FunctionType, outline: Outline
+) -> dict[str, Any]:
+    """The rewritten method serves for as long as its class has the method that it came from."""
+
+    def current() -> Callable[..., Any]:
+        now = getattr(cls, name)
+        return rewritten if now is stock else now
 
     @wraps(stock)
     def method(*args: Any, **kwargs: Any) -> Any:
-        current = getattr(cls, name)
-        return (rewritten if current is stock else current)(*args, **kwargs)
+        return settled(current()(*args, **kwargs))
 
-    return method
+    if name != "forward" or all(step.kind != "return" for step in outline.steps):
+        return {name: method}
+    return {  # see `layers.is_unit`
+        "forward": method,
+        "_mabn_unit_forward": method,
+        "_mabn_unsettled": lambda self, x: current()(self, x),
+        "_mabn_unit_calls": lambda _: outline.calls if current() is rewritten else None,
+    }
 
 
 def _methods(cls: type) -> list[tuple[str, FunctionType]]:
