@@ -4,7 +4,8 @@
     with norms.lend(norms.columns(tables, domain)):
         model(images)
 
-A fused layer applies what it is lent in its kernel. Any other norm runs its own `forward`, once a domain.
+A fused layer applies what it is lent in its kernel. A stock layer or group norm serves all domains in
+one call. Any other norm runs its own `forward`, once a domain.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
 from mabn_fast.functional.arguments import ActivationLike
 from mabn_fast.functional.modes import current_checkpoint
 from mabn_fast.nn.batch_norm import FusedBatchNorm
+from mabn_fast.nn.domain_affine import by_domain, ends_in_affine
 from mabn_fast.nn.fusable import Fusable
 from mabn_fast.nn.fusion.layers import NORMS
 
@@ -179,15 +181,19 @@ class Loan:
             gamma, beta = folded_affine((gamma, beta), statistics, stored, self.norm.eps)
         gamma, beta = torch.broadcast_tensors(*torch.atleast_2d(gamma, beta))
 
-        def run(row: int, images: Tensor) -> Tensor:
-            with _shadowed(self.norm.module, self.norm.state_for(gamma[row], beta[row])):
+        def run(gamma: Tensor, beta: Tensor, images: Tensor) -> Tensor:
+            with _shadowed(self.norm.module, self.norm.state_for(gamma, beta)):
                 return forward(images, *args, **kwargs)
 
         if domain is None or len(gamma) == 1:
-            return run(0, x)
+            return run(gamma[0], beta[0], x)
+        if ends_in_affine(forward) and not (args or kwargs):
+            one = gamma.new_ones(gamma.shape[1])
+            beta = torch.zeros_like(beta) if self.norm.module.bias is None else beta
+            return by_domain(forward, partial(run, one, one * 0), x, gamma, beta, domain)
         if not 0 <= domain.min() <= domain.max() < len(gamma):
             raise IndexError(f"a domain index is out of range for {len(gamma)} domains")
-        parts = [run(row, x[domain == row]) for row in domain.unique().tolist()]
+        parts = [run(gamma[row], beta[row], x[domain == row]) for row in domain.unique().tolist()]
         return torch.cat(parts)[domain.argsort(stable=True).argsort()]
 
     def _columns_for(self, x: Tensor) -> Columns:

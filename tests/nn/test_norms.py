@@ -1,12 +1,15 @@
 """Lending table columns to every kind of norm, against stock modules that hold those values."""
 
 import copy
+from functools import wraps
 
 import pytest
 import torch
-from timm.layers import BatchNormAct2d, FrozenBatchNormAct2d, LayerNorm2d
+from timm.layers import BatchNormAct2d, FrozenBatchNormAct2d, GroupNorm, GroupNormAct, LayerNorm, LayerNorm2d
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.models import convnext
 from torchvision.ops import FrozenBatchNorm2d
 
 from mabn_fast import affine_call, affine_table, convert
@@ -31,6 +34,7 @@ KINDS = {
     "layer": lambda: nn.LayerNorm([3, 2]),
     "layer on channels": lambda: LayerNorm2d(4),
     "group": lambda: nn.GroupNorm(2, 4),
+    "group with activation": lambda: GroupNormAct(4, 2),
     "instance": lambda: nn.InstanceNorm2d(4, affine=True),
 }
 
@@ -67,6 +71,77 @@ def test_other_statistics(make, converted):
     with norms.lend([Columns(*norms[0].affine, None, "batch")]) as seen:
         assert_close(norms.model(x), expected)
     assert_close(seen[0][0][0], x.mean((0, 2, 3)))
+
+
+class WithoutHostReads(TorchDispatchMode):
+    """Counts torch's norms, and refuses whatever would stall a GPU."""
+
+    norms = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags), op
+        self.norms += op.overloadpacket.__name__ in ("native_layer_norm", "native_group_norm")
+        return op(*args, **(kwargs or {}))
+
+
+AT_ONCE = {
+    "layer": lambda: nn.LayerNorm(5),
+    "layer over two axes": lambda: nn.LayerNorm([3, 5]),
+    "layer over the image": lambda: nn.LayerNorm([4, 3, 5]),
+    "layer with no beta": lambda: nn.LayerNorm(5, bias=False),
+    "group": lambda: nn.GroupNorm(2, 4),
+    "timm's layer": lambda: LayerNorm(5),
+    "timm's group": lambda: GroupNorm(4, 2),
+    "timm's on channels": lambda: LayerNorm2d(4),
+    "torchvision's on channels": lambda: convnext.LayerNorm2d(4),
+}
+LAYOUTS = (
+    lambda t: t,
+    lambda t: t.contiguous(memory_format=torch.channels_last),
+    lambda t: t.repeat_interleave(2, -1)[..., ::2],
+)
+
+
+@pytest.mark.parametrize("kind", AT_ONCE)
+def test_layer_and_group_norm_serve_every_domain_in_one_call(device, kind):
+    model = roughened(AT_ONCE[kind]()).to(device)[:1]
+    norms, shape = Norms.every(model), model[0].weight.shape
+    tables = torch.randn(3, *norms.table().shape, dtype=torch.float64, device=device, requires_grad=True)
+
+    def one_image(image, domain):
+        rows = zip(dict(model.named_parameters()), tables[domain], strict=False)
+        return torch.func.functional_call(model, {name: row.view(shape) for name, row in rows}, image[None])
+
+    def two_orders(y, *leaves):
+        first = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True)
+        return y, first, torch.autograd.grad(sum(g.square().sum() for g in first), leaves)
+
+    for layout in LAYOUTS:
+        x = layout(torch.randn(5, 4, 3, 5, dtype=torch.float64, device=device)).requires_grad_()
+        with WithoutHostReads() as mode, norms.lend(norms.columns(tables, DOMAIN.to(device))):
+            y = model(x)
+        assert mode.norms == 1
+        assert y.stride() == model(x).stride()
+        expected = torch.cat(list(map(one_image, x, DOMAIN)))
+        assert_close(two_orders(y.mul_(2), x, tables), two_orders(2 * expected, x, tables))
+
+
+@pytest.mark.parametrize("kind", ["layer", "group", "instance"])
+@pytest.mark.parametrize("index", [-1, 3])
+def test_an_index_out_of_range_is_an_error(kind, index):
+    norms = Norms.every(KINDS[kind]())
+    columns = norms.columns(norms.table().expand(3, -1, -1), torch.tensor([0, index]))
+    with norms.lend(columns), pytest.raises(IndexError, match="out of range"):
+        norms.model(torch.randn(2, 4, 3, 2))
+
+
+def test_a_patched_layer_norm_runs_as_it_is(monkeypatch):
+    stock = nn.LayerNorm.forward
+    monkeypatch.setattr(nn.LayerNorm, "forward", wraps(stock)(lambda self, x: stock(self, x).square()))
+    norms, x = Norms.every(nn.LayerNorm(3)), torch.randn(5, 3)
+    with norms.lend(norms.columns(2 * norms.table().expand(3, -1, -1), DOMAIN)):
+        y = norms.model(x)
+    assert_close(y, 4 * norms.model(x))
 
 
 def test_a_transformers_fast_path_does_not_skip_the_loan():
