@@ -61,7 +61,7 @@ class Unpacker {
   }
 
   Derivative derivative(Activation f, const MaybeTensor& bits, const MaybeTensor& bias, const MaybeTensor& residual) const {
-    STD_TORCH_CHECK(!f.is_gated() || bias, "a gated activation's derivative needs the bias");
+    STD_TORCH_CHECK(!f.is_gated() || (bias && !bits), "a gated activation's derivative needs the bias, and no mask");
     return {f, mask(bits), table(bias), activation(residual)};
   }
 

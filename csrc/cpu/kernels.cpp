@@ -87,9 +87,10 @@ void compute(const Backward& job) {
   const bool is_exact = !m.activation.is_gated() && m.activation.kind != Activation::LeakyRelu;
   const auto totals = sweep<T, A>(job.problem, job.dweight, on_cache_lines(job.dx, job.dresidual), [=] BODY(at) {
     auto g = at.read(job.dy);
-    at.mask(m, g);
     const auto centred = at.read(job.x) - at.coefficient(mean);
-    if (m.activation.is_gated()) [[unlikely]] {
+    if (m.mask) {
+      at.mask(m, g);
+    } else if (m.activation.is_gated()) [[unlikely]] {
       const auto z = normalised(centred, at.coefficient(scale), at.coefficient(bias)) + at.read(m.residual);
       g = gated_gradient(m.activation, z, g);
     }

@@ -169,7 +169,10 @@ template <int N>
 MABN_INLINE Vector<uint32_t, N> rounded_for_bfloat(Vector<float, N> value) {
   using U = Vector<uint32_t, N>;
   const U bits = (U)value;
-  return value == value ? bits + 0x7fff + (bits >> 16 & 1) : U{} + 0x7fc00000;
+  // Read from memory: in a loop that holds a call, GCC would build each constant again for every vector.
+  static constexpr uint32_t kConstants[] = {0x7fff, 1, 0x7fc00000};
+  const uint32_t* k = opaque(kConstants);
+  return value == value ? bits + k[0] + (bits >> 16 & k[1]) : U{} + k[2];
 }
 
 template <int N, class T>

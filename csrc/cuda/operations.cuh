@@ -83,21 +83,28 @@ struct alignas(2 * sizeof(A)) Pair {
   __device__ __forceinline__ void merge(const Pair& other) { first += other.first, second += other.second; }
 };
 
-// y = f(z). Two passes, or three with a residual.
+// y = f(z). Two passes, or three with a residual. `passes` and `rectified` are spelt with bounds here, which
+// costs each element fewer instructions than testing the kind. No value reaches a bound of NaN.
 template <class A>
 struct ForwardOperation : Streams<2, 1, uint8_t> {
   using Tally = Nothing;
   using Sum = Nothing;
   Tables<A> tables;
   Activation f;
+  A floor, ceiling;
 
   explicit ForwardOperation(const Forward& job)
-      : Streams{{job.x, job.residual}, {job.y}, job.mask}, tables{job.norm, {}, job.bias}, f(job.activation) {}
+      : Streams{{job.x, job.residual}, {job.y}, job.mask},
+        tables{job.norm, {}, job.bias},
+        f(job.activation),
+        floor(f.kind == Activation::None ? NAN : 0),
+        ceiling(f.kind == Activation::Relu6 ? 6 : NAN) {}
 
   __device__ __forceinline__ void apply(const Coefficients<A>& k, const A* in, bool& m, A* out, Tally&) const {
     const A z = normalised(in[0] - k.mean, k.scale, k.shift) + in[1];
-    m = f.kind == Activation::None || passes(f, z);
-    out[0] = f.kind == Activation::None ? z : rectified(f, z);
+    const bool is_low = z <= floor, is_high = z >= ceiling;
+    m = !is_low & !is_high & ((f.kind == Activation::Relu) | (z == z));
+    out[0] = is_low ? leaked(f, z) : is_high ? ceiling : z;
   }
 };
 

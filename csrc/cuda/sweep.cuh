@@ -52,8 +52,9 @@ __device__ __forceinline__ void merge_threads(Sum (&sums)[N], int rank, int coun
 
 // A round's loads are all requested before any is used: memory is only busy with about 32 KB in
 // flight for each multiprocessor. Beside eight channels' coefficients and sums, four steps would spill.
+// A gated operation has short rounds and few registers, and so more threads in flight.
 template <class Operation, int V, bool ChannelsLast>
-constexpr int kRoundSteps = Operation::kIsGated                               ? (V == 1 ? 2 : 1)
+constexpr int kRoundSteps = Operation::kIsGated                               ? (V == 1 ? 2 : 1) * (kHasSums<Operation> ? 1 : 2)
                             : Operation::kInputs > 2                          ? (V == 1 ? 4 : 2)
                             : Operation::kReadsMask && ChannelsLast && V == 8 ? 3
                                                                               : (V == 1 ? 8 : 4);
