@@ -173,21 +173,22 @@ def report(results):
 @torch.no_grad()
 def report_time(options, repeats=3):
     """Medians of interleaved runs. The stock pass takes the faster of the two memory layouts."""
-    print("\n| Model | Stock pass | AdaBN | TENT | Default |\n|---" + "|--:" * 4 + "|")
+    print("\n| Model | Stock pass | AdaBN | TENT | Default | With a second look |\n|---" + "|--:" * 5 + "|")
     for name in [name for name in RESNETS if name in options.models]:
         model, normalise = pretrained(name)
         images = normalise(photos.corrupted(options.imagenet, "time", 0, "speckle_noise", 5).support)
         adapter, plain = mabn_fast.Adapter(model), timm.create_model(name, pretrained=True).eval()
         calls = {"last": partial(model, images), "first": partial(plain, images.contiguous())}
         calls |= {column: partial(adapter.adapt, images, method=method) for column, method in METHODS.items()}
+        calls["twice"] = partial(adapter.adapt, normalise(photos.one_class(options.pacs, "giraffe")))
         times = defaultdict(list)
-        for column in ["last", "first", "default"] * repeats + ["adabn", "tent"]:
+        for column in ["last", "first", "default", "twice"] * repeats + ["adabn", "tent"]:
             start = time.perf_counter()
             calls[column]()
             times[column].append(time.perf_counter() - start)
         seconds = {column: statistics.median(values) for column, values in times.items()}
         stock = min(seconds["first"], seconds["last"])
-        ratios = [f"{seconds[column] / stock:.2f}x" for column in ("adabn", "tent", "default")]
+        ratios = [f"{seconds[column] / stock:.2f}x" for column in ("adabn", "tent", "default", "twice")]
         print("|", " | ".join([name, f"{stock:.2f} s", *ratios]), "|")
 
 
