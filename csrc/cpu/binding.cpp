@@ -13,11 +13,7 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 struct Device {
   template <class Job>
   static void run(const Job& job, const Tensor&) {
-    const Problem& problem = job.problem;
-    for (int64_t image = 0; problem.domain && image < problem.images; ++image)
-      if (problem.domain[image] < 0 || problem.domain[image] >= problem.domains)
-        throw std::out_of_range("domain index " + std::to_string(problem.domain[image]) + " is out of range for " +
-                                std::to_string(problem.domains) + " domains");
+    check_domains(job.problem);
     cpu::run(job);
   }
 };

@@ -1,71 +1,97 @@
 // What the convolution kernels are asked to do, in fp32 or fp64.
 //
-// Activations are dense [images, height, width, channels]. Each result comes from one thread in a fixed
-// order, so the number of threads changes nothing.
+// Each result comes from one thread in a fixed order, so the number of threads changes nothing.
 #pragma once
 
 #include <cstdint>
 
+#include "../common/problem.h"
+
 namespace mabn::cpu {
 
-constexpr int64_t kChannelStep = 32;  // channels come in multiples of this
+constexpr int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+// A dense batch, in either layout.
+struct Images {
+  void* data;
+  int64_t count, channels, height, width;
+  bool channels_last;
+
+  int64_t pixels() const { return height * width; }
+  int64_t offset(int64_t image, int64_t pixel, int64_t channel) const {
+    return channels_last ? (image * pixels() + pixel) * channels + channel : (image * channels + channel) * pixels() + pixel;
+  }
+};
 
 struct Weight {
-  const void* data;
+  void* data;
   int64_t output_stride, input_stride, row_stride, column_stride;
 };
 
-// ---- winograd.cpp: 3 x 3 taps, stride 1 and padding 1
+struct Axis {
+  int64_t taps, stride, padding;
+};
 
-constexpr int64_t kBlockTiles = 96;  // enough to repay transforming the weight, few enough to stay in the cache
+// What a kernel does to its sums as it writes them, so that batch norm needs no pass of its own:
+//
+//   y = activation(weight[d] * (sum + offset - mean[d]) / sqrt(var[d] + eps) + bias[d] + residual)
+struct Finish {
+  Table offset;
+  Normaliser norm;  // without `var` there is no norm
+  Table bias;
+  const int64_t* domain;
+  int64_t domains;
+  const void* residual;  // in y's layout
+  Activation activation;
+  void* sums;     // For a backward pass, and only channels last: sum + offset,
+  uint8_t* mask;  // and the activation's bits as in problem.h
+};
 
-struct Tiling {
+// Whatever lies outside x counts as zero.
+struct Convolution {
   bool is_double;
-  int64_t images, height, width, inputs, outputs;
-  int64_t tile;  // 3 or 4 outputs a side
-
-  int64_t tiles_down() const { return (height + tile - 1) / tile; }
-  int64_t tiles_across() const { return (width + tile - 1) / tile; }
-  int64_t tiles() const { return images * tiles_down() * tiles_across(); }
-  int64_t blocks() const { return (tiles() + kBlockTiles - 1) / kBlockTiles; }
-};
-
-struct Convolve {
-  Tiling shape;
-  const void* x;
+  bool transposed;  // x is the gradient of a convolution's result, and y that of its input
+  Images x, y;
   Weight weight;
-  bool flipped;  // turn each filter by half a turn
-  void* y;
+  Axis down, across;
+  Finish finish;
 };
 
-// The weight's gradient, as each block's share: [blocks, outputs, 3, 3, inputs].
-struct Correlate {
-  Tiling shape;
-  const void *x, *dy;
+// The weight's gradient. Its shares are yet to be added up.
+struct Correlation {
+  bool is_double;
+  Images x, dy;
+  Axis down, across;
   void* shares;
 };
 
-void run(const Convolve& job);
-void run(const Correlate& job);
+// ---- direct.cpp: one group. x is channels last, unless the convolution is pointwise or a stem.
+// So is the y of a strided transpose.
 
-// ---- sparse.cpp: any taps, stride and padding
+inline bool is_pointwise(Axis a) { return a.taps == 1 && a.stride == 1 && a.padding == 0; }
 
-constexpr int64_t kFewestChannels = 64;  // of inputs and of outputs
+// Too few channels to take a tap at a time, and no tap outside x.
+inline bool is_stem(const Convolution& job) {
+  return job.x.channels < 16 && !job.transposed && job.down.padding == 0 && job.across.padding == 0;
+}
 
-struct ConvolveSparse {
-  struct Axis {
-    int64_t input, output, taps, stride, padding;
-  };
+void run_direct(const Convolution& job);
 
-  bool is_double, transposed;
-  int64_t images, inputs, outputs;
-  Axis down, across;
-  const void* x;
-  Weight weight;
-  void* y;
-};
+// ---- depthwise.cpp: a group for each channel
 
-void run(const ConvolveSparse& job);
+int64_t depthwise_shares(const Correlation& job);  // each [rows, columns, channels]
+
+void run_depthwise(const Convolution& job);
+void run_depthwise(const Correlation& job);
+
+// ---- winograd.cpp: one group, 3 x 3 taps, stride 1 and padding 1. x and dy are channels last
+
+constexpr int64_t kChannelStep = 32;  // channels come in multiples of this
+
+int64_t winograd_shares(const Correlation& job, int64_t tile);  // each [outputs, 3, 3, inputs]
+
+void run_winograd(const Convolution& job, int64_t tile);  // a tile has 3 or 4 outputs a side
+void run_winograd(const Correlation& job, int64_t tile);
 
 // ---- layout.cpp: [matrices, rows, columns] to [matrices, columns, rows]
 

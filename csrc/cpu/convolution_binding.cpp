@@ -1,89 +1,116 @@
 // Registers the kernels of convolution.h. Their schemas are in mabn_fast/kernels/convolution.py.
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
 
-#include <algorithm>
 #include <vector>
 
+#include "../common/unpack.h"
 #include "convolution.h"
+#include "kernels.h"
 
 namespace mabn::cpu {
 namespace {
 
 using torch::headeronly::MemoryFormat;
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
 using Sizes = std::vector<int64_t>;
 
-void check(const Tensor& x, const Tensor& other) {
+enum Algorithm { Direct, Depthwise, Winograd };
+
+// An operator's `int[] geometry`, for the convolution itself even in a call for a gradient.
+struct Geometry {
+  Axis down, across;
+  int64_t tile;
+
+  explicit Geometry(const Sizes& g) : down{g.at(0), g.at(2), g.at(4)}, across{g.at(1), g.at(3), g.at(5)}, tile(g.at(6)) {
+    for (Axis a : {down, across}) STD_TORCH_CHECK(a.taps > 0 && a.stride > 0 && a.padding >= 0, "expected taps, a positive stride and no negative padding");
+  }
+};
+
+bool is_double(const Tensor& x, const Tensor& other) {
   const ScalarType type = x.scalar_type();
   STD_TORCH_CHECK(type == other.scalar_type() && (type == ScalarType::Float || type == ScalarType::Double),
                   "expected two tensors in fp32, or two in fp64");
-  STD_TORCH_CHECK(x.dim() == 4 && x.is_contiguous() && x.numel() > 0, "expected a dense batch of images");
+  return type == ScalarType::Double;
 }
 
-void check(const Tensor& x, const Tensor& other, int64_t outputs) {
-  check(x, other);
-  STD_TORCH_CHECK(outputs > 0 && outputs % kChannelStep == 0 && x.size(3) % kChannelStep == 0,
-                  "channels must come in multiples of ", kChannelStep);
+// Channels last, if it is in both layouts.
+Images images_of(const Tensor& x) {
+  STD_TORCH_CHECK(x.dim() == 4 && x.numel() > 0, "expected a batch of images");
+  const auto sizes = x.sizes(), strides = x.strides();
+  Images images{x.data_ptr(), sizes[0], sizes[1], sizes[2], sizes[3], true};
+  const int64_t steps[] = {images.offset(1, 0, 0), 1, images.offset(0, images.width, 0), images.channels};
+  for (int axis = 0; axis < 4; ++axis) images.channels_last &= sizes[axis] == 1 || strides[axis] == steps[axis];
+  STD_TORCH_CHECK(images.channels_last || x.is_contiguous(), "expected a dense batch of images");
+  return images;
 }
 
-bool is_double(const Tensor& x) { return x.scalar_type() == ScalarType::Double; }
-
-Tiling tiling_of(const Tensor& x, const Tensor& other, int64_t outputs, int64_t tile) {
-  check(x, other, outputs);
-  STD_TORCH_CHECK(tile == 3 || tile == 4, "a tile has 3 or 4 outputs a side");
-  return {is_double(x), x.size(0), x.size(1), x.size(2), x.size(3), outputs, tile};
-}
-
-Weight weight_of(const Tensor& weight, const Tensor& x) {
-  STD_TORCH_CHECK(weight.dim() == 4 && weight.size(1) == x.size(3), "expected a weight of [K, C, rows, columns]");
-  return {weight.data_ptr(), weight.stride(0), weight.stride(1), weight.stride(2), weight.stride(3)};
-}
-
-Tensor empty(Sizes size, const Tensor& like, MemoryFormat format) {
+Tensor empty(const Sizes& size, const Tensor& like, bool channels_last) {
+  const MemoryFormat format = channels_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous;
   return torch::stable::empty(size, like.scalar_type(), std::nullopt, like.device(), std::nullopt, format);
 }
 
-Tensor convolve(Tensor x, Tensor weight, bool flipped, int64_t tile) {
-  const Tiling shape = tiling_of(x, weight, weight.size(0), tile);
-  STD_TORCH_CHECK(weight.size(2) == 3 && weight.size(3) == 3, "expected a weight of 3 x 3 taps");
-  Tensor y = empty({shape.images, shape.outputs, shape.height, shape.width}, x, MemoryFormat::ChannelsLast);
-  run(Convolve{shape, x.data_ptr(), weight_of(weight, x), flipped, y.data_ptr()});
+void check_winograd(const Images& x, const Images& y, const Geometry& g) {
+  for (Axis a : {g.down, g.across}) STD_TORCH_CHECK(a.taps == 3 && a.stride == 1 && a.padding == 1, "expected 3 x 3 taps that keep the size");
+  STD_TORCH_CHECK(x.channels_last && x.height == y.height && x.width == y.width, "expected channels last, and one size");
+  STD_TORCH_CHECK(x.channels % kChannelStep == 0 && y.channels % kChannelStep == 0, "channels must come in multiples of ", kChannelStep);
+  STD_TORCH_CHECK(g.tile == 3 || g.tile == 4, "a tile has 3 or 4 outputs a side");
+}
+
+void check_direct(const Convolution& job) {
+  const auto fits = [](Axis a, int64_t inputs, int64_t outputs) { return (outputs - 1) * a.stride + a.taps <= inputs; };
+  const bool has_same_pixels = job.x.height == job.y.height && job.x.width == job.y.width;
+  STD_TORCH_CHECK(is_pointwise(job.down) && is_pointwise(job.across) ? has_same_pixels
+                  : is_stem(job) ? fits(job.down, job.x.height, job.y.height) && fits(job.across, job.x.width, job.y.width)
+                                 : job.x.channels_last,
+                  "expected channels last, or a result of this convolution's size");
+  STD_TORCH_CHECK(job.y.channels_last || !job.transposed || job.across.stride == 1, "a strided transpose gives channels last");
+}
+
+template <Algorithm Kind>
+Tensor convolve(Tensor x, Tensor weight, Sizes geometry, Sizes size, bool channels_last, bool transposed, MaybeTensor offset,
+                MaybeTensor mean, MaybeTensor var, MaybeTensor gamma, MaybeTensor beta, MaybeTensor domain, int64_t domains,
+                double eps, MaybeTensor residual, int64_t activation, double slope, MaybeTensor sums, MaybeTensor mask) {
+  const Geometry g(geometry);
+  const Images from = images_of(x);
+  const int outputs = transposed && Kind != Depthwise, inputs = 1 - outputs;  // the weight's axes
+  STD_TORCH_CHECK(weight.dim() == 4 && weight.size(2) == g.down.taps && weight.size(3) == g.across.taps &&
+                      (Kind == Depthwise ? weight.size(0) == from.channels && weight.size(1) == 1 : weight.size(inputs) == from.channels),
+                  "expected a weight for these channels and taps");
+  Tensor y = empty({from.count, weight.size(outputs), size.at(0), size.at(1)}, x, channels_last);
+  const Images to = images_of(y);
+  STD_TORCH_CHECK(channels_last || !(sums || mask), "what a backward pass needs is written only channels last");
+  const Unpacker in(y, domain, domains, to.channels_last);
+  const Finish finish{in.table(offset), {in.table(mean), in.table(var), in.table(gamma), eps}, in.table(beta), in.problem.domain, domains,
+                      in.activation(residual), unpack_activation(activation, slope), in.activation(sums), in.mask(mask)};
+  check_domains(in.problem);
+  const Weight w{weight.data_ptr(), weight.stride(outputs), weight.stride(inputs), weight.stride(2), weight.stride(3)};
+  const Convolution job{is_double(x, weight), transposed, from, to, w, g.down, g.across, finish};
+  if (Kind == Direct) check_direct(job), run_direct(job);
+  if (Kind == Depthwise) run_depthwise(job);
+  if (Kind == Winograd) check_winograd(from, to, g), run_winograd(job, g.tile);
   return y;
 }
 
-Tensor correlate(Tensor x, Tensor dy, int64_t tile) {
-  const Tiling shape = tiling_of(x, dy, dy.size(3), tile);
-  STD_TORCH_CHECK(dy.dim() == 4 && dy.is_contiguous() && dy.size(0) == shape.images && dy.size(1) == shape.height &&
-                      dy.size(2) == shape.width, "expected a dense [N, H, W, K]");
-  Tensor shares = empty({shape.blocks(), shape.outputs, 3, 3, shape.inputs}, x, MemoryFormat::Contiguous);
-  run(Correlate{shape, x.data_ptr(), dy.data_ptr(), shares.data_ptr()});
+// Shares of the weight's gradient: [shares, outputs, rows, columns, inputs], or depthwise [shares, rows, columns, channels].
+template <Algorithm Kind>
+Tensor correlate(Tensor x, Tensor dy, Sizes geometry) {
+  const Geometry g(geometry);
+  Correlation job{is_double(x, dy), images_of(x), images_of(dy), g.down, g.across, nullptr};
+  STD_TORCH_CHECK(job.x.count == job.dy.count && (Kind == Depthwise ? job.x.channels == job.dy.channels : job.dy.channels_last),
+                  "expected the gradient of this batch's result");
+  if (Kind == Winograd) check_winograd(job.x, job.dy, g);
+  Tensor shares = empty(Kind == Depthwise ? Sizes{depthwise_shares(job), g.down.taps, g.across.taps, job.x.channels}
+                                          : Sizes{winograd_shares(job, g.tile), job.dy.channels, 3, 3, job.x.channels}, x, false);
+  job.shares = shares.data_ptr();
+  Kind == Depthwise ? run_depthwise(job) : run_winograd(job, g.tile);
   return shares;
 }
 
-// The result is `size` pixels down and across. Whatever lies outside x counts as zero.
-Tensor convolve_sparse(Tensor x, Tensor weight, bool transposed, Sizes size, Sizes stride, Sizes padding) {
-  const int64_t outputs = weight.size(0);
-  check(x, weight, outputs);
-  STD_TORCH_CHECK(std::min(x.size(3), outputs) >= kFewestChannels, "expected at least ", kFewestChannels, " channels");
-  const auto axis = [&](int i) {
-    STD_TORCH_CHECK(stride.at(i) > 0 && padding.at(i) >= 0, "expected a positive stride and no negative padding");
-    return ConvolveSparse::Axis{x.size(1 + i), size.at(i), weight.size(2 + i), stride[i], padding[i]};
-  };
-  Tensor y = empty({x.size(0), outputs, size.at(0), size.at(1)}, x, MemoryFormat::ChannelsLast);
-  run(ConvolveSparse{is_double(x), transposed, x.size(0), x.size(3), outputs, axis(0), axis(1), x.data_ptr(),
-                     weight_of(weight, x), y.data_ptr()});
-  return y;
-}
-
-// [N, C, H, W] to [N, H, W, C] or back, both dense.
-Tensor move_channels(Tensor x, bool to_last) {
-  check(x, x);
-  const int64_t n = x.size(0), a = x.size(1), b = x.size(2), c = x.size(3), rows = to_last ? a : a * b;
-  Tensor y = empty(to_last ? Sizes{n, b, c, a} : Sizes{n, c, a, b}, x, MemoryFormat::Contiguous);
-  run(Transpose{is_double(x), n, rows, a * b * c / rows, x.data_ptr(), y.data_ptr()});
+// A dense batch in its other layout.
+Tensor move_channels(Tensor x) {
+  const Images from = images_of(x);
+  Tensor y = empty({from.count, from.channels, from.height, from.width}, x, !from.channels_last);
+  const int64_t rows = from.channels_last ? from.pixels() : from.channels;
+  run(Transpose{is_double(x, x), from.count, rows, from.pixels() * from.channels / rows, from.data, y.data_ptr()});
   return y;
 }
 
@@ -91,11 +118,14 @@ Tensor move_channels(Tensor x, bool to_last) {
 }  // namespace mabn::cpu
 
 // The extra level of macro expands `space` before torch turns it into a string.
-#define MABN_REGISTER_CONVOLUTIONS(space)                              \
-  STABLE_TORCH_LIBRARY_IMPL(space, CPU, m) {                           \
-    m.impl("convolve", TORCH_BOX(&mabn::cpu::convolve));               \
-    m.impl("correlate", TORCH_BOX(&mabn::cpu::correlate));             \
-    m.impl("convolve_sparse", TORCH_BOX(&mabn::cpu::convolve_sparse)); \
-    m.impl("move_channels", TORCH_BOX(&mabn::cpu::move_channels));     \
+#define MABN_REGISTER_CONVOLUTIONS(space)                            \
+  STABLE_TORCH_LIBRARY_IMPL(space, CPU, m) {                         \
+    using namespace mabn::cpu;                                       \
+    m.impl("convolve_direct", TORCH_BOX(&convolve<Direct>));         \
+    m.impl("convolve_depthwise", TORCH_BOX(&convolve<Depthwise>));   \
+    m.impl("convolve_winograd", TORCH_BOX(&convolve<Winograd>));     \
+    m.impl("correlate_depthwise", TORCH_BOX(&correlate<Depthwise>)); \
+    m.impl("correlate_winograd", TORCH_BOX(&correlate<Winograd>));   \
+    m.impl("move_channels", TORCH_BOX(&move_channels));              \
   }
 MABN_REGISTER_CONVOLUTIONS(MABN_NAMESPACE)

@@ -2,10 +2,19 @@
 #pragma once
 
 #include <functional>
+#include <stdexcept>
+#include <string>
 
 #include "../common/problem.h"
 
 namespace mabn::cpu {
+
+inline void check_domains(const Problem& problem) {
+  for (int64_t image = 0; problem.domain && image < problem.images; ++image)
+    if (problem.domain[image] < 0 || problem.domain[image] >= problem.domains)
+      throw std::out_of_range("domain index " + std::to_string(problem.domain[image]) + " is out of range for " +
+                              std::to_string(problem.domains) + " domains");
+}
 
 void run(const Forward& job);
 void run(const Backward& job);

@@ -8,16 +8,27 @@
 #include <utility>
 #include <vector>
 
-#include "buffer.h"
-#include "convolution.h"
-#include "panels.h"
 #include "sharing.h"
 #include "toom_cook.h"
+#include "writer.h"
 
 namespace mabn::cpu {
 namespace {
 
-constexpr int64_t kFiltersAtOnce = 96;
+constexpr int64_t kBlockTiles = 96;  // enough to repay transforming the weight, few enough to stay in the cache
+constexpr int64_t kFiltersAtOnce = 96, kTilesAtOnce = 8;
+
+struct Tiling {
+  int64_t images, height, width, inputs, outputs, tile;
+
+  Tiling(const Images& x, const Images& y, int64_t tile)
+      : images(x.count), height(x.height), width(x.width), inputs(x.channels), outputs(y.channels), tile(tile) {}
+
+  int64_t tiles_down() const { return divide_up(height, tile); }
+  int64_t tiles_across() const { return divide_up(width, tile); }
+  int64_t tiles() const { return images * tiles_down() * tiles_across(); }
+  int64_t blocks() const { return divide_up(tiles(), kBlockTiles); }
+};
 
 // One matrix for each point of a tile.
 template <class A>
@@ -119,43 +130,56 @@ struct Winograd {
     }
   }
 
-  // Takes one row of the products back by L, and stores entry (i, j) at to[i][j]. The next row's lie `step` further.
+  // Takes one row of the products back by L, and hands over each vector of entry (i, j).
   template <auto L>
-  static void transform_back(const Stack<A> products, int64_t row, const auto& to, int64_t step) {
+  static MABN_INLINE void transform_back(const Stack<A> products, int64_t row, const auto& store) {
     for (int lane = 0; lane < kWidth; lane += kLanes<A>)
-      sandwich<L.transposed()>(
-          [&](int i, int j) MABN_ALWAYS { return load_raw<V>(products.at(i * kSide + j, row) + lane); },
-          [&](int i, int j, V v) MABN_ALWAYS { store_in_run(to[i][j] + lane, v, to[i][j] + lane + step); });
+      sandwich<L.transposed()>([&](int i, int j) MABN_ALWAYS { return load_raw<V>(products.at(i * kSide + j, row) + lane); },
+                               [&](int i, int j, V v) MABN_ALWAYS { store(i, j, lane, v); });
   }
 
-  void compute(const Convolve& job, const auto& for_each) const {
+  // Tiles that lie side by side go out together, as runs of pixels.
+  void write_tiles(const Writer<A>& writer, const Stack<A> products, Item at) const {
+    alignas(kCacheLine) A rows[M][kTilesAtOnce * M][kWidth];
+    for (int64_t first = 0, count; first < at.tiles; first += count) {
+      const int64_t tile = at.first_tile + first, top = tile / across % down * M, left = tile % across * M;
+      count = std::min({kTilesAtOnce, across - tile % across, at.tiles - first});
+      Patch patch{tile / (down * across), 0, std::min(count * M, shape.width - left), 1, at.channel, kWidth};
+      for (int64_t t = 0; t < count; ++t)
+        transform_back<kMatrices.outputs>(products, first + t, [&](int i, int j, int lane, V v) MABN_ALWAYS {
+          store_raw(&rows[i][t * M + j][lane], v, false);
+        });
+      for (int64_t i = 0; i < std::min<int64_t>(M, shape.height - top); ++i) {
+        patch.pixel = (top + i) * shape.width + left;
+        writer.write(rows[i][0], kWidth, patch);
+      }
+    }
+  }
+
+  void compute(const auto& for_each, const Convolution& job, const Writer<A>& writer) const {
     Scratch<A> scratch;
     const Stack<A> left = scratch.stack(kPoints, longest, shape.inputs);
     const Stack<A> right = scratch.stack(kPoints, shape.inputs, kWidth);
     const Stack<A> products = scratch.stack(kPoints, longest, kWidth);
-    const A* x = static_cast<const A*>(job.x);
-    A *y = static_cast<A*>(job.y), discarded[kWidth];
+    const A* x = static_cast<const A*>(job.x.data);
     int64_t held = -1;  // the block in `left`
     for_each([&](int64_t index) {
       const Item at = item(index, shape.outputs);
       if (std::exchange(held, at.block) != at.block)
         transform_tiles<kMatrices.inputs>(x, shape.inputs, shape.inputs, at, left);
-      transform_filters(job.weight, job.flipped, at, right);
+      transform_filters(job.weight, job.transposed, at, right);
       for (int p = 0; p < kPoints; ++p)
         multiply(left.at(p, 0), left.row_stride, 1, right.at(p, 0), products.at(p, 0), at.tiles, shape.inputs);
-      for (int64_t t = 0; t < at.tiles; ++t) {
-        const auto square = pixels<M>(y + at.channel, shape.outputs, at.first_tile + t, discarded);
-        transform_back<kMatrices.outputs>(products, t, square, M * shape.outputs);
-      }
+      write_tiles(writer, products, at);
     });
   }
 
-  void compute(const Correlate& job, const auto& for_each) const {
+  void compute(const auto& for_each, const Correlation& job) const {
     Scratch<A> scratch;
     const Stack<A> left = scratch.stack(kPoints, longest, shape.outputs + scratch.kLine);  // read down its columns
     const Stack<A> right = scratch.stack(kPoints, longest, kWidth);
     const Stack<A> products = scratch.stack(kPoints, kFiltersAtOnce, kWidth);
-    const A *x = static_cast<const A*>(job.x), *dy = static_cast<const A*>(job.dy);
+    const A *x = static_cast<const A*>(job.x.data), *dy = static_cast<const A*>(job.dy.data);
     int64_t held = -1;  // the block in `left`
     for_each([&](int64_t index) {
       const Item at = item(index, shape.inputs);
@@ -167,34 +191,39 @@ struct Winograd {
         const int64_t rows = std::min(kFiltersAtOnce, shape.outputs - first);
         for (int p = 0; p < kPoints; ++p)
           multiply(left.at(p, 0) + first, 1, left.row_stride, right.at(p, 0), products.at(p, 0), rows, at.tiles);
-        for (int64_t k = 0; k < rows; ++k) {
-          A* taps[3][3];
-          for (int tap = 0; tap < 9; ++tap) taps[tap / 3][tap % 3] = share + ((first + k) * 9 + tap) * shape.inputs;
-          transform_back<kMatrices.filters>(products, k, taps, 9 * shape.inputs);
-        }
+        for (int64_t k = 0; k < rows; ++k)
+          transform_back<kMatrices.filters>(products, k, [&](int i, int j, int lane, V v) MABN_ALWAYS {
+            A* tap = share + ((first + k) * 9 + 3 * i + j) * shape.inputs + lane;
+            store_in_run(tap, v, tap + 9 * shape.inputs);
+          });
       }
     });
   }
 };
 
 // `channels` are those that panels divide.
-template <class A, class Job>
-void launch(const Job& job, int64_t channels) {
-  const Tiling& shape = job.shape;
+template <class A>
+void launch(const Tiling shape, int64_t channels, const auto&... job) {
   share_out(shape.blocks() * channels / kPanel<A>, [&](const auto& for_each) {
-    if (shape.tile == 3) Winograd<A, 3>{shape}.compute(job, for_each);
-    else Winograd<A, 4>{shape}.compute(job, for_each);
+    if (shape.tile == 3) Winograd<A, 3>{shape}.compute(for_each, job...);
+    else Winograd<A, 4>{shape}.compute(for_each, job...);
   });
 }
 
 }  // namespace
 
-void run(const Convolve& job) {
-  job.shape.is_double ? launch<double>(job, job.shape.outputs) : launch<float>(job, job.shape.outputs);
+void run_winograd(const Convolution& job, int64_t tile) {
+  const Tiling shape(job.x, job.y, tile);
+  if (job.finish.mask && kPanel<double> % 8) throw std::invalid_argument("two threads would share a byte of the mask");
+  if (job.is_double) launch<double>(shape, shape.outputs, job, Writer<double>(job));
+  else launch<float>(shape, shape.outputs, job, Writer<float>(job));
 }
 
-void run(const Correlate& job) {
-  job.shape.is_double ? launch<double>(job, job.shape.inputs) : launch<float>(job, job.shape.inputs);
+int64_t winograd_shares(const Correlation& job, int64_t tile) { return Tiling(job.x, job.dy, tile).blocks(); }
+
+void run_winograd(const Correlation& job, int64_t tile) {
+  const Tiling shape(job.x, job.dy, tile);
+  job.is_double ? launch<double>(shape, shape.inputs, job) : launch<float>(shape, shape.inputs, job);
 }
 
 }  // namespace mabn::cpu

@@ -7,7 +7,7 @@ for a frozen weight, and compute no gradient for it at the second order.
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,43 +16,76 @@ from mabn_fast.functional import plan
 from mabn_fast.functional.arguments import is_channels_last, is_plain
 from mabn_fast.functional.modes import is_eager
 from mabn_fast.kernels.convolution import Kernels, Stock
-from mabn_fast.kernels.interface import MaybeTensor
+from mabn_fast.kernels.interface import Backend, MaybeTensor
 
 X, WEIGHT, DY = range(3)
 
 
-def convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: MaybeTensor = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-    exact_zeros: bool = True,
-) -> Tensor:
-    """`conv1d` to `conv3d`, in eager calls only. Without `exact_zeros`, a sum of zeros may not be 0."""
-    axes = len(weight.shape) - 2  # the weight may be a stand-in without `dim`, as for per-sample gradients
-    options = _each_axis(stride, axes), _each_axis(padding, axes), _each_axis(dilation, axes), groups
-    is_ours = is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias))
-    if not (is_ours and x.dim() == axes + 2):
-        return getattr(torch, f"conv{axes}d")(x, weight, bias, *options)
+class Foreign(NamedTuple):
+    """A call that goes to torch as it is, such as one on a tensor subclass."""
 
+    axes: int
+    options: tuple[Any, ...]
+
+
+def kernels_for(x: Tensor, weight: Tensor, bias: MaybeTensor, *options: Any) -> Kernels | Stock | Foreign:
+    """For `conv1d` to `conv3d`, in eager calls only. `options` are stride, padding, dilation, groups and a `Use`."""
+    if not (is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias))):
+        return _foreign(weight.shape, *options)  # the weight may be a stand-in, as for per-sample gradients
     device, dtype = x.device, x.dtype
-    stock, channels_last = _geometry(x.shape, x.stride(), weight.shape, weight.stride(), *options)
-    kernels: Kernels | Stock = stock
-    is_cast = dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(device.type)
-    is_alike = (weight.dtype, weight.device) == (dtype, device) and (
-        bias is None or (bias.dtype, bias.device, bias.shape) == (dtype, device, weight.shape[:1])
-    )
-    if is_alike and not (is_cast or x.is_meta):
-        kernels = plan.backend_now(device).convolution(stock, dtype, channels_last, exact_zeros)
-    if isinstance(kernels, Stock) and (weight.requires_grad or not plan.records_gradient(x)):
-        return stock.convolve(x, weight, bias)  # our autograd would save nothing
-    if is_cast:  # here, so that the backward pass has the same weight
-        dtype = torch.get_autocast_dtype(device.type)
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    return _gradient_in(DY, x, weight, None, bias, kernels)
+    is_ours = (weight.dtype, weight.device) == (dtype, device) and not (x.is_meta or _is_cast(x))
+    if is_ours and bias is not None:
+        is_ours = (bias.dtype, bias.device, bias.shape) == (dtype, device, weight.shape[:1])
+    backend = plan.backend_now(device) if is_ours else None
+    try:
+        return _chosen(backend, dtype, x.shape, x.stride(), weight.shape, weight.stride(), *options)
+    except TypeError:  # an option is a list
+        return _chosen.__wrapped__(
+            backend, dtype, x.shape, x.stride(), weight.shape, weight.stride(), *options
+        )
+
+
+@lru_cache(maxsize=4096)
+def _chosen(backend: Backend | None, dtype: torch.dtype, *call: Any) -> Kernels | Stock | Foreign:
+    """Cached, as a small layer is bound by Python."""
+    x_shape, x_strides, weight_shape, weight_strides, *options = call
+    foreign = _foreign(weight_shape, *options)
+    if len(x_shape) != len(weight_shape):
+        return foreign
+    stock = Stock(x_shape, x_strides, weight_shape, weight_strides, *foreign.options)
+    channels_last = is_channels_last(x_shape, x_strides) or is_channels_last(weight_shape, weight_strides)
+    return backend.convolution(stock, dtype, channels_last, options[-1]) if backend else stock
+
+
+def _foreign(weight_shape: Sequence[int], *options: Any) -> Foreign:
+    axes = len(weight_shape) - 2
+    return Foreign(axes, (*(_each_axis(option, axes) for option in options[:3]), options[3]))
+
+
+def run(kernels: Kernels | Stock | Foreign, x: Tensor, weight: Tensor, bias: MaybeTensor) -> Tensor:
+    if isinstance(kernels, Foreign):
+        return getattr(torch, f"conv{kernels.axes}d")(x, weight, bias, *kernels.options)
+    if isinstance(kernels, Stock):
+        if weight.requires_grad or not plan.records_gradient(x):
+            return kernels.convolve(x, weight, bias)  # our autograd would save nothing
+        if _is_cast(x):  # here, so that the backward pass has the same weight
+            dtype = torch.get_autocast_dtype(x.device.type)
+            x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    return recorded(kernels, x, weight, bias)
+
+
+def recorded(
+    kernels: Kernels | Stock, x: Tensor, weight: Tensor, bias: MaybeTensor, *known: Tensor
+) -> Tensor:
+    """The result, which may be `known` already, with its place in autograd's graph."""
+    if plan.records_gradient(x, weight, bias):
+        return _apply(DY, x, weight, None, bias, kernels, known)
+    return known[0] if known else kernels.convolve(x, weight, bias)
+
+
+def _is_cast(x: Tensor) -> bool:
+    device_type = "cpu" if x.is_cpu else x.device.type
+    return device_type != "meta" and torch.is_autocast_enabled(device_type) and x.dtype != torch.float64
 
 
 def _each_axis(option: Any, axes: int) -> tuple[int, ...]:
@@ -60,17 +93,11 @@ def _each_axis(option: Any, axes: int) -> tuple[int, ...]:
     return values * axes if len(values) == 1 else values
 
 
-@lru_cache(maxsize=4096)
-def _geometry(*fields: Any) -> tuple[Stock, bool]:
-    """With whether torch's result would be channels-last. Cached, as a small layer is bound by Python."""
-    return Stock(*fields), is_channels_last(*fields[:2]) or is_channels_last(*fields[2:4])
-
-
 def _gradient_in(missing: int, *inputs: Any) -> Tensor:
     """`inputs` are x, weight and dy, with None for the missing one, then a bias or None, and the kernels."""
     if not is_eager():  # a backward pass alone may be transformed or compiled
         return _compute(missing, *inputs[:4], inputs[4].stock)
-    return (_Gradient.apply if plan.records_gradient(*inputs[:4]) else _compute)(missing, *inputs)
+    return _apply(missing, *inputs, ()) if plan.records_gradient(*inputs[:4]) else _compute(missing, *inputs)
 
 
 def _compute(missing: int, *inputs: Any) -> Tensor:
@@ -87,7 +114,7 @@ class _Gradient(torch.autograd.Function):
         # A tensor serves only the other's gradient, so a frozen weight keeps no input alive.
         needs = ctx.needs_input_grad[1:4]
         ctx.save_for_backward(*(inputs[i] if sum(needs) > need else None for i, need in enumerate(needs)))
-        result = _compute(missing, *inputs)
+        result = inputs[5][0] if inputs[5] else _compute(missing, *inputs[:5])
         return result.clone() if result._is_view() else result  # autograd forbids changing a view in place
 
     @staticmethod
@@ -99,4 +126,7 @@ class _Gradient(torch.autograd.Function):
             for i, need in enumerate(ctx.needs_input_grad[1:4])
         ]
         dbias = cotangent.sum([0, *range(2, cotangent.dim())]) if ctx.needs_input_grad[4] else None
-        return None, *gradients, dbias, None
+        return None, *gradients, dbias, None, None
+
+
+_apply = plan.eager_apply(_Gradient)

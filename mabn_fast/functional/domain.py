@@ -1,5 +1,6 @@
 """Batch norm with each domain's own batch statistics."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -95,31 +96,42 @@ class DomainBatchNorm(torch.autograd.Function):
     def backward(
         ctx: Any, dy: MaybeTensor, dmean: MaybeTensor, dvar: MaybeTensor, *_: None
     ) -> tuple[MaybeTensor, ...]:
-        x, residual, weight, bias, domain, mean, var, share, mask = ctx.saved_tensors
-        need_x, need_residual, need_weight, need_bias = ctx.needs_input_grad[:4]
-        plan = ctx.plan
-        if torch.is_grad_enabled() or is_transformed():  # a second order, through the statistics too
-            plan, mask = plan.in_plain_ops(mask, x)
-        backend, problem, norm = plan.backend, plan.problem(domain), Normaliser(mean, var, weight, plan.eps)
-        dy = torch.zeros_like(x) if dy is None else dy
-        m = Derivative(plan.activation, mask, bias, residual)
-        want_residual = need_residual and plan.activation is not None
+        return *gradients(ctx.plan, ctx.needs_input_grad, ctx.saved_tensors, dy, dmean, dvar), *(None,) * 4
 
-        dweight, dbias = backend.backward(problem, norm, dy, x, m, (False, False, True))[2:]
-        dx = dresidual = None
-        if need_x or want_residual:
-            # Through the statistics, x also gets p * h + q. The kernel makes those from the sums alone.
-            through = dweight, dbias, share
-            if dmean is not None or dvar is not None:
-                s = (var + plan.eps).rsqrt()
-                p = (0 if dvar is None else 2 * dvar / s) - weight * s * dweight
-                q = (0 if dmean is None else dmean) - weight * s * dbias
-                through = p * share, q * share, None
-            want = need_x, want_residual, False
-            dx, dresidual = backend.backward(problem, norm, dy, x, m, want, *through)[:2]
-        if need_residual and not want_residual:
-            dresidual = dy
-        return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, *(None,) * 4
+
+def gradients(
+    plan: Plan,
+    needs: Sequence[bool],
+    saved: Sequence[Any],
+    dy: MaybeTensor,
+    dmean: MaybeTensor,
+    dvar: MaybeTensor,
+) -> tuple[MaybeTensor, ...]:
+    """Of x, the residual, the weight and the bias, from what `DomainBatchNorm` saves."""
+    x, residual, weight, bias, domain, mean, var, share, mask = saved
+    need_x, need_residual, need_weight, need_bias = needs[:4]
+    if torch.is_grad_enabled() or is_transformed():  # a second order, through the statistics too
+        plan, mask = plan.in_plain_ops(mask, x)
+    backend, problem, norm = plan.backend, plan.problem(domain), Normaliser(mean, var, weight, plan.eps)
+    dy = torch.zeros_like(x) if dy is None else dy
+    m = Derivative(plan.activation, mask, bias, residual)
+    want_residual = need_residual and plan.activation is not None
+
+    dweight, dbias = backend.backward(problem, norm, dy, x, m, (False, False, True))[2:]
+    dx = dresidual = None
+    if need_x or want_residual:
+        # Through the statistics, x also gets p * h + q. The kernel makes those from the sums alone.
+        through = dweight, dbias, share
+        if dmean is not None or dvar is not None:
+            s = (var + plan.eps).rsqrt()
+            p = (0 if dvar is None else 2 * dvar / s) - weight * s * dweight
+            q = (0 if dmean is None else dmean) - weight * s * dbias
+            through = p * share, q * share, None
+        want = need_x, want_residual, False
+        dx, dresidual = backend.backward(problem, norm, dy, x, m, want, *through)[:2]
+    if need_residual and not want_residual:
+        dresidual = dy
+    return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None
 
 
 _apply = quick_apply(DomainBatchNorm)

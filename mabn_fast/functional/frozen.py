@@ -1,5 +1,6 @@
 """Batch norm with given statistics. Its backward is a function too, so the second order is fused."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -73,11 +74,14 @@ def _run(
     return run_checked(x, residual, weight, bias, mean, var, domain, plan)
 
 
-def run_checked(*inputs: Any) -> Tensor:
-    """For a caller that has checked (x, residual, weight, bias, mean, var, domain, plan) itself."""
-    if records_gradient(*inputs[:4]):
-        return _apply(*inputs, inputs[-1].keeps_mask)[0]
-    return FrozenBatchNorm.forward(*inputs, False)[0]
+def run_checked(*inputs: Any, known: tuple[Tensor, MaybeTensor] | None = None) -> Tensor:
+    """For a caller that has checked (x, residual, weight, bias, mean, var, domain, plan) itself.
+
+    A convolution's kernel may have written the result and its mask, which are then `known`.
+    """
+    if known or records_gradient(*inputs[:4]):
+        return _apply(*inputs, inputs[-1].keeps_mask, known)[0]
+    return FrozenBatchNorm.forward(*inputs, False, None)[0]
 
 
 def _fold_statistics(mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
@@ -90,13 +94,15 @@ def _fold_statistics(mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, ep
 class FrozenBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, MaybeTensor]:
-        x, residual, weight, bias, mean, var, domain, plan, want_mask = inputs
+        x, residual, weight, bias, mean, var, domain, plan, want_mask, known = inputs
+        if known:
+            return known
         norm = Normaliser(mean, var, weight, plan.eps)
         return plan.backend.forward(plan.problem(domain), norm, x, bias, residual, plan.activation, want_mask)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, MaybeTensor]) -> None:
-        x, residual, weight, bias, mean, var, domain, plan, _ = inputs
+        x, residual, weight, bias, mean, var, domain, plan, *_ = inputs
         ctx.plan = plan
         ctx.set_materialize_grads(False)
         if not plan.is_gated:  # only the weight's gradient reads x
@@ -106,20 +112,25 @@ class FrozenBatchNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: MaybeTensor, _: None) -> tuple[MaybeTensor, ...]:
         if dy is None:
-            return (None,) * 9
-        need_x, need_residual, need_weight, need_bias = ctx.needs_input_grad[:4]
-        plan, is_recorded = ctx.plan, torch.is_grad_enabled() or is_transformed()
-        want = need_x, need_residual and plan.activation is not None, need_weight or need_bias
-        *saved, mask = ctx.saved_tensors
-        if needs_plain_ops():
-            plan, mask = plan.in_plain_ops(mask, dy)
-            is_recorded = False
-        run = _apply_grad if is_recorded else FrozenBatchNormGrad.forward
-        dx, dresidual, dweight, dbias = run(dy, *saved, mask, plan, want)
-        if need_residual and plan.activation is None:
-            dresidual = dy
-        # Autograd itself adds up the rows of a gradient whose table is shared.
-        return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, *(None,) * 5
+            return (None,) * 10
+        return *gradients(ctx.plan, ctx.needs_input_grad, ctx.saved_tensors, dy), *(None,) * 6
+
+
+def gradients(plan: Plan, needs: Sequence[bool], saved: Sequence[Any], dy: Tensor) -> tuple[MaybeTensor, ...]:
+    """Of x, the residual, the weight and the bias, from what `FrozenBatchNorm` saves."""
+    need_x, need_residual, need_weight, need_bias = needs[:4]
+    is_recorded = torch.is_grad_enabled() or is_transformed()
+    want = need_x, need_residual and plan.activation is not None, need_weight or need_bias
+    *saved, mask = saved
+    if needs_plain_ops():
+        plan, mask = plan.in_plain_ops(mask, dy)
+        is_recorded = False
+    run = _apply_grad if is_recorded else FrozenBatchNormGrad.forward
+    dx, dresidual, dweight, dbias = run(dy, *saved, mask, plan, want)
+    if need_residual and plan.activation is None:
+        dresidual = dy
+    # Autograd itself adds up the rows of a gradient whose table is shared.
+    return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None
 
 
 class FrozenBatchNormGrad(torch.autograd.Function):

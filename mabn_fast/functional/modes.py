@@ -34,6 +34,16 @@ def is_eager() -> bool:
     )
 
 
+def is_plain_eager() -> bool:
+    """The same, and no dispatch mode watches them either."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or is_transformed()
+    )
+
+
 def needs_plain_ops() -> bool:
     """Whether a transform is at work that can't see into the kernels: any but `torch.func.grad`'s kind."""
     if _is_transformed_by_autograd() or torch.jit.is_tracing():

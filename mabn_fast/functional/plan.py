@@ -26,10 +26,17 @@ class Plan:
     is_gated: bool  # its derivatives need x, the bias and the residual instead
 
     @classmethod
-    def of(cls, x: Tensor, num_domains: int, activation: Activation | None, eps: float) -> Self:
+    def of(
+        cls,
+        x: Tensor,
+        num_domains: int,
+        activation: Activation | None,
+        eps: float,
+        device: torch.device | None = None,
+    ) -> Self:
         is_gated = activation is not None and activation.kind in GATED
         tail = activation, activation is not None and not is_gated, is_gated
-        return cls(backend_now(x.device), num_domains, prefers_channels_last(x), eps, *tail)
+        return cls(backend_now(device or x.device), num_domains, prefers_channels_last(x), eps, *tail)
 
     def problem(self, domain: MaybeTensor) -> Problem:
         return Problem(domain, self.num_domains, self.channels_last)
@@ -44,6 +51,11 @@ def backend_now(device: torch.device) -> Backend:
     return REFERENCE if is_selective_checkpoint() else backend_for(device)
 
 
+def eager_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its Python, which only serves transforms. For calls outside any."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def quick_apply(function: Any) -> Callable[..., Any]:
     """`function.apply`, without the signature binding that `setup_context` costs outside `torch.func`."""
 
@@ -53,8 +65,8 @@ def quick_apply(function: Any) -> Callable[..., Any]:
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
-    quick: Any = type(function.__name__, (torch.autograd.Function,), methods)
-    return lambda *inputs: (function if is_transformed() else quick).apply(*inputs)
+    quick = eager_apply(type(function.__name__, (torch.autograd.Function,), methods))
+    return lambda *inputs: function.apply(*inputs) if is_transformed() else quick(*inputs)
 
 
 def records_gradient(*tensors: MaybeTensor) -> bool:

@@ -5,14 +5,15 @@ states their conventions. Being operators, they are seen by torch.compile and by
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from mabn_fast.kernels.activations import GATED, Activation, operands
-from mabn_fast.kernels.convolution import Kernels, Stock
+from mabn_fast.kernels.convolution import Kernels, Stock, Use
 from mabn_fast.kernels.interface import Derivative, MaybeTensor, Normaliser, Problem, Running, table_dtype
 
 _PROBLEM = "Tensor? domain, int num_domains, bool channels_last"
@@ -81,6 +82,8 @@ def _new_sums(problem: Problem, like: Tensor) -> Tensor:
 
 class Compiled:
     """Declares the operators `mabn_fast_<variant>::*`. Its creator registers their kernels."""
+
+    layer_operators: tuple[Callable[..., Any], ...] = ()
 
     def __init__(self, name: str, variant: str) -> None:
         self.name, self.variant = name, variant
@@ -182,9 +185,7 @@ class Compiled:
             return lines.reshape(like.movedim(1, -1).shape).movedim(-1, 1)
         return lines.reshape(like.shape)
 
-    def convolution(
-        self, stock: Stock, dtype: torch.dtype, channels_last: bool, exact_zeros: bool
-    ) -> Kernels | Stock:
+    def convolution(self, stock: Stock, dtype: torch.dtype, channels_last: bool, use: Use) -> Kernels | Stock:
         return stock
 
     def _launch(

@@ -1,27 +1,43 @@
-"""A convolution and its two gradients: torch's, and two kinds on a CPU that multiply less.
+"""A convolution and its two gradients: torch's, and on a CPU those of csrc/cpu/convolution.h.
 
-Those are the kernels of csrc/cpu/convolution.h. They work channels-last.
+Ours multiply less, and can apply a norm, a residual and an activation as they write.
 """
 
 import math
-from abc import ABC, abstractmethod
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+_CONVOLVE = (
+    "Tensor x, Tensor weight, int[] geometry, int[] size, bool channels_last, bool transposed, "
+    "Tensor? offset=None, Tensor? mean=None, Tensor? var=None, Tensor? gamma=None, Tensor? beta=None, "
+    "Tensor? domain=None, int num_domains=1, float eps=0, Tensor? residual=None, "
+    "int activation=0, float slope=0, Tensor(a!)? sums=None, Tensor(b!)? mask=None"
+)
+_CORRELATE = "Tensor x, Tensor dy, int[] geometry"
 _SCHEMAS = {
-    "convolve": "Tensor x, Tensor weight, bool flipped, int tile",
-    "correlate": "Tensor x, Tensor dy, int tile",
-    "convolve_sparse": "Tensor x, Tensor weight, bool transposed, int[] size, int[] stride, int[] padding",
-    "move_channels": "Tensor x, bool to_last",
+    "convolve_direct": _CONVOLVE,
+    "convolve_depthwise": _CONVOLVE,
+    "convolve_winograd": _CONVOLVE,
+    "correlate_depthwise": _CORRELATE,
+    "correlate_winograd": _CORRELATE,
+    "move_channels": "Tensor x",
 }
-_CHANNEL_STEP, _FEWEST_CHANNELS = 32, 64
+_CHANNEL_STEP, _STEM_CHANNELS = 32, 16  # as in convolution.h
 # Measured on an AVX2 EPYC. The costs are in multiplications for each pair of channels.
 _FILTER_COST, _TRANSFORM_COST = 300, 16
-_FEWEST_PIXELS, _FEWEST_PRODUCTS = 4, 1 << 23
-_SPARSE_VARIANTS = ("avx2", "avx512")  # it has been neither tuned nor timed on the baseline
+_FEWEST_PIXELS, _FEWEST_CHANNELS, _FEWEST_PRODUCTS = 4, 64, 1 << 23
+_TUNED_VARIANTS = ("avx2", "avx512")  # on the baseline, only Winograd's algorithm is sure to beat torch
+_LAYOUTS = torch.contiguous_format, torch.channels_last
+
+
+class Use(NamedTuple):
+    """What becomes of a convolution's result."""
+
+    meets_norm: bool = False  # a trained norm shifts it, so nothing behind relies on a zero being exact
+    is_finished: bool = False  # by a frozen norm, which our kernels can apply
+    is_recorded: bool = True  # by autograd, which costs more in Python than in torch's C++
 
 
 class Stock(NamedTuple):
@@ -64,37 +80,56 @@ class Stock(NamedTuple):
         return [(size + 2 * padding - taps) // stride + 1 for size, taps, stride, padding in axes]
 
 
-class Kernels(ABC):
+class Kernels:
     """The same, on the library for one instruction set. Results are in the layout asked for."""
 
-    def __init__(self, stock: Stock, variant: str, channels_last: bool) -> None:
-        self.stock, self._channels_last = stock, channels_last
-        self._operators: Any = getattr(torch.ops, f"mabn_fast_{variant}")
+    algorithm: ClassVar[str]
+    reads_planes = False  # it takes NCHW as it is
 
-    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = self._laid_out(self._run(self._pixels(x), weight, False))
-        return y if bias is None else y + bias[:, None, None]  # in place would break selective checkpointing
+    def __init__(self, stock: Stock, variant: str, channels_last: bool, tile: int = 0) -> None:
+        self.stock, self.channels_last, self.layout = stock, channels_last, _LAYOUTS[channels_last]
+        # A mask's lines run along the channels. The baseline's threads would share its bytes.
+        self.writes_masks = channels_last and stock.weight_shape[0] > 1 and variant != "baseline"
+        self._size = stock.output_size()
+        y = torch.empty(
+            stock.x_shape[0], stock.weight_shape[0], *self._size, device="meta", memory_format=self.layout
+        )
+        self.y_shape, self.y_strides = y.shape, y.stride()
+        self._geometry = *stock.weight_shape[2:], *stock.stride, *stock.padding, tile
+        self._operators: Any = getattr(torch.ops, f"mabn_fast_{variant}")
+        self._convolve = getattr(self._operators, f"convolve_{self.algorithm}").default
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *finish: Any) -> Tensor:
+        """`finish` is the rest of the operator's arguments."""
+        bias = bias if bias is None else bias.contiguous()
+        return self._convolve(
+            self._readable(x), weight, self._geometry, self._size, self.channels_last, False, bias, *finish
+        )
 
     def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
-        return self._laid_out(self._run(self._pixels(dy), weight.transpose(0, 1), True))
+        return self._convolve(
+            self._readable(dy), weight, self._geometry, self.stock.x_shape[2:], self.channels_last, True
+        )
 
-    @abstractmethod
-    def _run(self, pixels: Tensor, weight: Tensor, transposed: bool) -> Tensor: ...
+    def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
+        return self.stock.correlate(x, dy).contiguous(memory_format=self.layout)
 
-    @abstractmethod
-    def correlate(self, x: Tensor, dy: Tensor) -> Tensor: ...
+    def _shares(self, x: Tensor, dy: Tensor) -> Tensor:
+        """The weight's gradient in the kernel's own order of axes."""
+        correlate = getattr(self._operators, f"correlate_{self.algorithm}").default
+        shares = correlate(self._readable(x), self._readable(dy), self._geometry)
+        return shares[0] if len(shares) == 1 else shares.sum(0)
 
-    def _pixels(self, images: Tensor) -> Tensor:
-        """A dense [N, H, W, C]."""
-        pixels = images.permute(0, 2, 3, 1)
-        if pixels.is_contiguous() or not images.is_contiguous():
-            return pixels.contiguous()
-        return self._operators.move_channels.default(images, True)
+    def _readable(self, images: Tensor) -> Tensor:
+        if images.is_contiguous(memory_format=torch.channels_last):
+            return images
+        if not images.is_contiguous():
+            return images.contiguous(memory_format=torch.channels_last)
+        return images if self.reads_planes else self._operators.move_channels.default(images)
 
-    def _laid_out(self, result: Tensor) -> Tensor:
-        if self._channels_last:
-            return result
-        return self._operators.move_channels.default(result.permute(0, 2, 3, 1), False)
+    def _laid_out(self, last: Tensor) -> Tensor:
+        """Of a dense tensor with channels last."""
+        return last if self.channels_last else self._operators.move_channels.default(last)
 
 
 class Winograd(Kernels):
@@ -103,59 +138,91 @@ class Winograd(Kernels):
     Rounding errors spread over a tile, so an output whose own inputs are all zero isn't exactly zero.
     """
 
-    def __init__(self, stock: Stock, variant: str, channels_last: bool, tile: int) -> None:
+    algorithm = "winograd"
+
+    def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
+        return self._laid_out(self._shares(x, dy).permute(0, 3, 1, 2))
+
+
+class Depthwise(Kernels):
+    """For a filter on each channel."""
+
+    algorithm, reads_planes = "depthwise", True
+
+    def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
+        return self._shares(x, dy).permute(2, 0, 1)[:, None].clone(memory_format=self.layout)
+
+
+class Direct(Kernels):
+    """Plain sums, which skip the zeros that a ReLU leaves in activations and their gradients."""
+
+    algorithm = "direct"
+
+    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
+        """With a stride, neighbouring results come from different passes, which only channels last suits."""
+        size = self.stock.x_shape[2:]
+        return self._laid_out(self._convolve(self._readable(dy), weight, self._geometry, size, True, True))
+
+
+class Pointwise(Kernels):
+    """The same for one tap, with no stride or padding."""
+
+    algorithm, reads_planes = "direct", True
+
+
+class Stem(Kernels):
+    """The same for a few input channels. It pads them first, so that the kernel meets no edge."""
+
+    algorithm = "direct"
+
+    def __init__(self, stock: Stock, variant: str, channels_last: bool) -> None:
         super().__init__(stock, variant, channels_last)
-        self._tile = tile
+        self._geometry = *self._geometry[:4], 0, 0, 0
 
-    def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
-        shares = self._operators.correlate.default(self._pixels(x), self._pixels(dy), self._tile)
-        return self._laid_out((shares[0] if len(shares) == 1 else shares.sum(0)).permute(0, 3, 1, 2))
+    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
+        return self.stock.transpose(dy, weight)
 
-    def _run(self, pixels: Tensor, weight: Tensor, transposed: bool) -> Tensor:
-        return self._operators.convolve.default(pixels, weight, transposed, self._tile)
-
-
-class Sparse(Kernels):
-    """Skips the zeros that a ReLU leaves in activations and their gradients."""
-
-    def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
-        layout = torch.channels_last if self._channels_last else torch.contiguous_format
-        return self.stock.correlate(x, dy).contiguous(memory_format=layout)
-
-    def _run(self, pixels: Tensor, weight: Tensor, transposed: bool) -> Tensor:
-        stock = self.stock
-        size = stock.x_shape[2:] if transposed else stock.output_size()
-        return self._operators.convolve_sparse.default(
-            pixels, weight, transposed, size, stock.stride, stock.padding
-        )
+    def _readable(self, images: Tensor) -> Tensor:
+        down, across = self.stock.padding
+        padded = torch.constant_pad_nd(images, (across, across, down, down))
+        return padded if padded.is_contiguous() else padded.contiguous(memory_format=torch.channels_last)
 
 
-@lru_cache(maxsize=4096)
-def fastest(
-    variant: str, stock: Stock, dtype: torch.dtype, channels_last: bool, exact_zeros: bool
-) -> Kernels | Stock:
+def fastest(variant: str, stock: Stock, dtype: torch.dtype, channels_last: bool, use: Use) -> Kernels | Stock:
     """torch gets whatever our kernels don't cover, and so also refuses whatever is wrong."""
     if not (
         dtype in (torch.float32, torch.float64)
-        and (stock.dilation, stock.groups, stock.x_shape[1]) == ((1, 1), 1, stock.weight_shape[1])
+        and (stock.dilation, stock.x_shape[1]) == ((1, 1), stock.weight_shape[1] * stock.groups)
         and len(stock.weight_shape) - 2 == len(stock.stride) == len(stock.padding) == 2
         and min(*stock.x_shape, *stock.weight_shape, *stock.stride) > 0
         and min(stock.padding) >= 0
+        and min(stock.output_size()) > 0
     ):
         return stock
     outputs, inputs, *taps = stock.weight_shape
     images, (height, width) = stock.x_shape[0], stock.output_size()
-    pixels = images * height * width
-    if min(height, width) < 1 or inputs % _CHANNEL_STEP or outputs % _CHANNEL_STEP:
-        return stock
-    if not exact_zeros and (taps, stock.stride, stock.padding) == ([3, 3], (1, 1), (1, 1)):
+    pixels, options = images * height * width, (stock, variant, channels_last)
+    shape = (taps, stock.stride, stock.padding, stock.groups)
+    is_whole = inputs % _CHANNEL_STEP == outputs % _CHANNEL_STEP == 0
+    if use.meets_norm and is_whole and shape == ([3, 3], (1, 1), (1, 1), 1):
         products, tile = min((images * -(-height // m) * -(-width // m) * (m + 2) ** 2, m) for m in (3, 4))
         if products * (1 + _TRANSFORM_COST / inputs + _TRANSFORM_COST / outputs) + _FILTER_COST < 9 * pixels:
-            return Winograd(stock, variant, channels_last, tile)
-    is_large = pixels >= _FEWEST_PIXELS and pixels * math.prod(stock.weight_shape) >= _FEWEST_PRODUCTS
-    if variant in _SPARSE_VARIANTS and is_large and min(inputs, outputs) >= _FEWEST_CHANNELS:
-        return Sparse(stock, variant, channels_last)
-    return stock
+            return Winograd(*options, tile)
+    if variant not in _TUNED_VARIANTS:
+        return stock
+    if stock.groups > 1:
+        is_torchs_best = channels_last and max(taps) <= 3 and use.is_recorded and not use.is_finished
+        return Depthwise(*options) if (inputs, outputs) == (1, stock.groups) and not is_torchs_best else stock
+    # Our plain sums are no faster than torch's. They win by sparing the norm its pass, by skipping zeros,
+    # or, where the call itself is most of the cost, by a cheaper one.
+    products = pixels * math.prod(stock.weight_shape)
+    is_large = pixels >= _FEWEST_PIXELS and products >= _FEWEST_PRODUCTS * (4 if use.is_recorded else 1)
+    skips = is_large and min(inputs, outputs) >= _FEWEST_CHANNELS
+    if not (use.is_finished or skips or not (is_large or use.is_recorded)):
+        return stock
+    if shape == ([1, 1], (1, 1), (0, 0), 1):
+        return Pointwise(*options)
+    return (Stem if inputs < _STEM_CHANNELS else Direct)(*options)
 
 
 def declare(variant: str) -> None:

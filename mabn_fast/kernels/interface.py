@@ -4,15 +4,15 @@ With s = 1 / sqrt(var + eps), h = (x - mean) * s, z = weight * h + bias + residu
 m = f'(z) and g = m * dy. Sums run over each domain and channel. An input that is None counts as zero.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from mabn_fast.kernels.activations import Activation
-from mabn_fast.kernels.convolution import Kernels, Stock
+from mabn_fast.kernels.convolution import Kernels, Stock, Use
 
 MaybeTensor = Tensor | None
 
@@ -65,6 +65,9 @@ class Running:
 
 class Backend(Protocol):
     name: str
+    layer_operators: tuple[
+        Callable[..., Any], ...
+    ]  # a small layer's two, if it has them: functional/layer.py
 
     def forward(
         self,
@@ -132,7 +135,5 @@ class Backend(Protocol):
     def unpack_mask(self, problem: Problem, mask: MaybeTensor, like: Tensor) -> MaybeTensor:
         """The mask as a boolean tensor, the form that the reference back end takes."""
 
-    def convolution(
-        self, stock: Stock, dtype: torch.dtype, channels_last: bool, exact_zeros: bool
-    ) -> Kernels | Stock:
+    def convolution(self, stock: Stock, dtype: torch.dtype, channels_last: bool, use: Use) -> Kernels | Stock:
         """The kernels for one convolution and its two gradients: `stock`, unless it has faster ones."""

@@ -8,7 +8,17 @@ import torch
 
 from mabn_fast.kernels import convolution
 from mabn_fast.kernels.compiled import Compiled
-from mabn_fast.kernels.convolution import Kernels, Stock
+from mabn_fast.kernels.convolution import Kernels, Stock, Use
+
+_OPTIONS = "float eps, int activation, float slope"
+_LAYER_SCHEMAS = {
+    "layer_forward": "(Tensor x, Tensor? residual, Tensor weight, Tensor bias, Tensor(a!) mean, "
+    f"Tensor(b!) var, Tensor(c!)? batches, float momentum, {_OPTIONS}, bool for_backward) "
+    "-> (Tensor?, Tensor?, Tensor?)",
+    "layer_backward": "(Tensor dy, Tensor? x, Tensor? residual, Tensor weight, Tensor? bias, Tensor? mean, "
+    f"Tensor? var, Tensor? statistics, Tensor? mask, {_OPTIONS}, bool want_x, bool want_residual, "
+    "bool want_sums) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+}
 
 
 class Cpu(Compiled):
@@ -17,11 +27,13 @@ class Cpu(Compiled):
     def __init__(self, name: str, variant: str) -> None:
         super().__init__(name, variant)
         convolution.declare(variant)
+        for operator, schema in _LAYER_SCHEMAS.items():
+            self.library.define(operator + schema)
+        operators = getattr(torch.ops, f"mabn_fast_{variant}")
+        self.layer_operators = tuple(getattr(operators, name).default for name in _LAYER_SCHEMAS)
 
-    def convolution(
-        self, stock: Stock, dtype: torch.dtype, channels_last: bool, exact_zeros: bool
-    ) -> Kernels | Stock:
-        return convolution.fastest(self.variant, stock, dtype, channels_last, exact_zeros)
+    def convolution(self, stock: Stock, dtype: torch.dtype, channels_last: bool, use: Use) -> Kernels | Stock:
+        return convolution.fastest(self.variant, stock, dtype, channels_last, use)
 
 
 def instruction_sets() -> list[str]:

@@ -5,12 +5,13 @@ Every operation here is differentiable, so this back end also serves orders that
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mabn_fast.kernels.activations import GATED, Activation
-from mabn_fast.kernels.convolution import Stock
+from mabn_fast.kernels.convolution import Stock, Use
 from mabn_fast.kernels.interface import Derivative, MaybeTensor, Normaliser, Problem, Running, table_dtype
 
 
@@ -101,6 +102,7 @@ def _times_derivative(
 
 class Reference:
     name = "reference"
+    layer_operators: tuple[Callable[..., Any], ...] = ()
 
     def forward(
         self,
@@ -188,7 +190,7 @@ class Reference:
     def unpack_mask(self, problem: Problem, mask: MaybeTensor, like: Tensor) -> MaybeTensor:
         return mask
 
-    def convolution(self, stock: Stock, dtype: torch.dtype, channels_last: bool, exact_zeros: bool) -> Stock:
+    def convolution(self, stock: Stock, dtype: torch.dtype, channels_last: bool, use: Use) -> Stock:
         return stock
 
 

@@ -20,18 +20,20 @@ BACKENDS: dict[str, tuple[tuple[str, ...], Callable[[], Backend]]] = {
     "triton": (("cuda",), triton.load),
 }
 _LOADING = threading.Lock()  # threads may make their first calls together, and an operator is declared once
+# The dictionary behind `os.environ`, whose own `get` raises and catches two exceptions for an unset name.
+_ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 
 def backend_for(device: torch.device) -> Backend:
-    return _choose(os.environ.get("MABN_FAST_BACKEND") or "auto", device)
+    return _choose(_ENVIRONMENT.get(b"MABN_FAST_BACKEND"), device)
 
 
 @cache
-def _choose(choice: str, device: torch.device) -> Backend:
+def _choose(choice: bytes | None, device: torch.device) -> Backend:
     # Loaders look at the current card, and one machine's cards may differ. -1 leaves it as it is.
     card = device.index if device.type == "cuda" and torch.cuda.is_available() else None
     with _LOADING, torch.cuda.device(-1 if card is None else card):
-        return _load(choice, device.type)
+        return _load(os.fsdecode(choice or "auto"), device.type)
 
 
 def _load(choice: str, device_type: str) -> Backend:

@@ -13,6 +13,8 @@ from mabn_fast.functional.arguments import (
     can_fuse,
     is_channels_last,
 )
+from mabn_fast.functional.convolution_norm import FrozenNorm
+from mabn_fast.functional.layer import small_batch_norm
 from mabn_fast.functional.modes import current_checkpoint, is_eager, is_transformed
 from mabn_fast.functional.plan import Plan
 from mabn_fast.kernels.interface import Running, table_dtype
@@ -29,6 +31,12 @@ class FusedBatchNorm(Fusable, _BatchNorm):
         if self._loan is not None:
             return self._loan.fused(_in_output_layout(input), residual, activation)
         weight, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
+        batches = self.num_batches_tracked if self.training else None
+        if not self.training or _tracks_as_usual(self, batches):
+            tables, momentum = (weight, bias, mean, var, batches), self.momentum or 0.0
+            y = small_batch_norm(input, residual, tables, momentum, self.eps, as_activation(activation))
+            if y is not None:
+                return y
         if not _is_ordinary(self, input, weight, bias, mean, var):
             return add_and_activate(_BatchNorm.forward(self, input), residual, activation)
 
@@ -52,6 +60,19 @@ class FusedBatchNorm(Fusable, _BatchNorm):
         if tracks:
             _track(self, (mean, var), (means[0], variances[0]), x.numel() // x.shape[1])
         return y
+
+    def as_frozen(self) -> FrozenNorm | None:
+        if not isinstance(self, nn.BatchNorm2d):  # any other refuses images
+            return None
+        if self._loan is not None:
+            return self._loan.as_frozen()
+        if self.training:
+            return None
+        return FrozenNorm(self.running_mean, self.running_var, self.weight, self.bias, None, self.eps)  # type: ignore[arg-type]
+
+
+def _tracks_as_usual(layer: _BatchNorm, batches: Tensor | None) -> bool:
+    return type(batches) is Tensor and layer.track_running_stats and type(layer.momentum) is float
 
 
 def _is_ordinary(layer: _BatchNorm, x: Tensor, *tensors: Tensor | None) -> bool:

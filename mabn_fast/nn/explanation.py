@@ -8,7 +8,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from mabn_fast.nn.conversion import fused_form, fusing_class
-from mabn_fast.nn.foreign import FusedNormAct, own_activation
+from mabn_fast.nn.foreign import FusedNormAct
 from mabn_fast.nn.fusable import Fusable, has_own_forward
 from mabn_fast.nn.fusion.activations import SPELLINGS, fusable_kind, kind_of
 from mabn_fast.nn.fusion.layers import is_transparent, is_unit, obstacle, role
@@ -46,7 +46,7 @@ def explain(model: nn.Module) -> Explanation:
         if isinstance(module, FusedNormAct) and not (
             is_transparent(module.act) and is_transparent(module.drop)
         ):
-            activation = own_activation(module)
+            activation = FusedNormAct.own_activation(module)
             use = (
                 (f"bn+{activation.kind}", "")
                 if activation

@@ -1,12 +1,11 @@
 """Fused forms of other libraries' batch norms. Each only adopts, as `fusable.py` describes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from mabn_fast.functional import frozen_batch_norm
 from mabn_fast.functional.arguments import DTYPES, ActivationLike, add_and_activate
+from mabn_fast.functional.convolution_norm import FrozenNorm
 from mabn_fast.kernels.activations import Activation
 from mabn_fast.nn.batch_norm import FusedBatchNorm2d
 from mabn_fast.nn.fusable import Fusable
@@ -24,14 +23,16 @@ class FusedNormAct(FusedBatchNorm2d):
         normalise = FusedBatchNorm2d.forward
         if is_transparent(self.drop) and is_transparent(self.act):
             return normalise(self, x, residual, activation)
-        own = own_activation(self)
+        own = FusedNormAct.own_activation(self)
         y = normalise(self, x, None, own) if own else self.act(self.drop(normalise(self, x)))
         return add_and_activate(y, residual, activation)
 
+    def as_frozen(self) -> FrozenNorm | None:
+        is_plain = is_transparent(self.drop) and (is_transparent(self.act) or fusable_kind(self.act))
+        return FusedBatchNorm2d.as_frozen(self) if is_plain else None
 
-def own_activation(norm: Any) -> Activation | None:
-    """A `FusedNormAct`'s `act`, if its kernel may apply it."""
-    return fusable_kind(norm.act) if is_transparent(norm.drop) else None
+    def own_activation(self) -> Activation | None:
+        return fusable_kind(self.act) if is_transparent(self.drop) else None
 
 
 class FusedFrozenNorm(Fusable):
@@ -54,3 +55,8 @@ class FusedFrozenNorm(Fusable):
         ):
             return add_and_activate(type(self).forward(self, x), residual, activation)  # the stock class's
         return frozen_batch_norm(x, *tables, None, residual, activation, self.eps)
+
+    def as_frozen(self) -> FrozenNorm | None:
+        if self._loan is not None:
+            return self._loan.as_frozen()
+        return FrozenNorm(self.running_mean, self.running_var, self.weight, self.bias, None, self.eps)

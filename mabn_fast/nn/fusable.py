@@ -14,6 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from mabn_fast.functional.convolution_norm import FrozenNorm
+from mabn_fast.kernels.activations import Activation
+
 
 class _CountsAdopted(ABCMeta):
     def __instancecheck__(cls, instance: Any) -> bool:
@@ -28,6 +31,14 @@ class Fusable(nn.Module, metaclass=_CountsAdopted):
 
     _takes_residual = True
     _loan: Any = None  # see `Norms.lend`
+
+    def as_frozen(self) -> FrozenNorm | None:
+        """What a convolution's kernel may apply to its images, in place of a call of this layer."""
+        return None
+
+    def own_activation(self) -> Activation | None:
+        """One that it applies before any residual, and that `as_frozen` leaves out."""
+        return None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
 from mabn_fast.functional.arguments import ActivationLike
+from mabn_fast.functional.convolution_norm import FrozenNorm
 from mabn_fast.functional.modes import current_checkpoint
 from mabn_fast.nn.batch_norm import FusedBatchNorm
 from mabn_fast.nn.domain_affine import by_domain, ends_in_affine
@@ -171,6 +172,20 @@ class Loan:
         self.seen[self.index] = mean, var
         return y
 
+    def as_frozen(self) -> FrozenNorm | None:
+        """None if the columns or the statistics depend on the norm's input, which a fused call never holds."""
+        if not isinstance(self.columns, Columns):
+            return None
+        gamma, beta, domain, statistics = self.columns
+        module = self.norm.module
+        if statistics is None and not (module.training and isinstance(module, FusedBatchNorm)):
+            statistics = self.norm.stored
+        if not isinstance(statistics, tuple):
+            return None
+        self._check_checkpoint()
+        self.seen[self.index] = statistics
+        return FrozenNorm(statistics[0], statistics[1], gamma, beta, domain, self.norm.eps)
+
     def through(self, forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """A norm of any other class may compute anything, so it gets other tensors and runs as it is."""
         gamma, beta, domain, statistics = self._columns_for(x)
@@ -196,12 +211,15 @@ class Loan:
         parts = [run(gamma[row], beta[row], x[domain == row]) for row in domain.unique().tolist()]
         return torch.cat(parts)[domain.argsort(stable=True).argsort()]
 
-    def _columns_for(self, x: Tensor) -> Columns:
+    def _check_checkpoint(self) -> None:
         if self.checkpoints and current_checkpoint() not in self.checkpoints:
             raise RuntimeError(
                 "affine_call can't run a model that checkpoints its batch norms: they would be recomputed "
                 "without the tables. Put the checkpoint around affine_call instead"
             )
+
+    def _columns_for(self, x: Tensor) -> Columns:
+        self._check_checkpoint()
         columns = self.columns if isinstance(self.columns, Columns) else self.columns(x)
         domain = columns.domain
         if domain is None or domain.shape == x.shape[:1]:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from mabn_fast.kernels import native
-from mabn_fast.kernels.convolution import Sparse, Stock, Winograd
+from mabn_fast.kernels.convolution import Depthwise, Direct, Pointwise, Stem, Stock, Winograd
 
 DTYPES = st.sampled_from([torch.float32, torch.float64])
 every_variant = pytest.mark.parametrize("variant", native.instruction_sets())
@@ -19,9 +19,9 @@ def _loaded():
         native.load("cpu", variant)
 
 
-def call_of(x_shape, weight_shape, stride, padding):
+def call_of(x_shape, weight_shape, stride, padding, groups=1):
     x, weight = (torch.empty(shape, device="meta") for shape in (x_shape, weight_shape))
-    return Stock(x_shape, x.stride(), weight_shape, weight.stride(), stride, padding, (1, 1), 1)
+    return Stock(x_shape, x.stride(), weight_shape, weight.stride(), stride, padding, (1, 1), groups)
 
 
 def pairs(low, high):
@@ -44,7 +44,7 @@ def three_results(kernels, x, weight, dy):
 
 def assert_exact_to_rounding(kernels, stock, inputs):
     x, weight, dy = (torch.empty(t.shape, dtype=torch.float64).copy_(t).requires_grad_() for t in inputs)
-    y = torch.conv2d(x, weight, None, stock.stride, stock.padding)
+    y = torch.conv2d(x, weight, None, stock.stride, stock.padding, 1, stock.groups)
     expected = y, *torch.autograd.grad(y, (x, weight), dy)
     for result, exact in zip(three_results(kernels, *inputs), expected, strict=True):
         assert result.shape == exact.shape
@@ -73,7 +73,7 @@ def test_winograd(variant, images, size, channels, tile, dtype, order, channels_
 @given(
     images=st.integers(1, 5),
     size=pairs(1, 14),
-    channels=st.tuples(*[st.sampled_from([64, 96, 160])] * 2),
+    channels=st.tuples(*[st.sampled_from([1, 7, 24, 48, 64, 100, 160])] * 2),
     geometry=st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 3)),
     zeros=st.sampled_from([0.0, 0.3, 0.9]),
     dtype=DTYPES,
@@ -82,12 +82,52 @@ def test_winograd(variant, images, size, channels, tile, dtype, order, channels_
 )
 @example(5, (31, 30), (96, 96), ((3, 3), (2, 2), (1, 1)), 0.3, torch.float32, (0, 2, 3, 1), True)
 @example(5, (31, 30), (128, 64), ((1, 1), (2, 2), (0, 0)), 0.0, torch.float32, (0, 1, 2, 3), False)
-def test_sparse(variant, images, size, channels, geometry, zeros, dtype, order, channels_last):
+def test_direct(variant, images, size, channels, geometry, zeros, dtype, order, channels_last):
     taps, stride, padding = geometry
     stock = call_of((images, channels[1], *size), (*channels, *taps), stride, padding)
     assume(min(stock.output_size()) > 0)
     inputs = tensors(stock, dtype, order, zeros, channels_last)
-    assert_exact_to_rounding(Sparse(stock, variant, channels_last), stock, inputs)
+    kind = Stem if channels[1] < 16 else Direct
+    assert_exact_to_rounding(kind(stock, variant, channels_last), stock, inputs)
+
+
+@every_variant
+@settings(max_examples=30)
+@given(
+    images=st.integers(1, 4),
+    size=pairs(1, 22),
+    channels=st.tuples(*[st.sampled_from([1, 7, 24, 48, 64, 100, 160])] * 2),
+    zeros=st.sampled_from([0.0, 0.9]),
+    dtype=DTYPES,
+    order=st.permutations(range(4)),
+    layouts=st.tuples(st.booleans(), st.booleans()),
+)
+def test_pointwise(variant, images, size, channels, zeros, dtype, order, layouts):
+    stock = call_of((images, channels[1], *size), (*channels, 1, 1), (1, 1), (0, 0))
+    inputs = tensors(stock, dtype, order, zeros, layouts[0])
+    assert_exact_to_rounding(Pointwise(stock, variant, layouts[1]), stock, inputs)
+
+
+@every_variant
+@settings(max_examples=60)
+@given(
+    images=st.integers(1, 3),
+    size=pairs(1, 30),
+    channels=st.sampled_from([2, 7, 16, 40, 100]),
+    geometry=st.tuples(pairs(1, 7), pairs(1, 3), pairs(0, 4)),
+    dtype=DTYPES,
+    order=st.permutations(range(4)),
+    layouts=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+)
+@example(1, (61, 60), 40, ((3, 3), (2, 2), (1, 1)), torch.float32, (0, 1, 2, 3), (False, False, False))
+@example(2, (30, 30), 40, ((5, 5), (1, 1), (2, 2)), torch.float32, (0, 2, 3, 1), (True, False, True))
+def test_depthwise(variant, images, size, channels, geometry, dtype, order, layouts):
+    taps, stride, padding = geometry
+    stock = call_of((images, channels, *size), (channels, 1, *taps), stride, padding, channels)
+    assume(min(stock.output_size()) > 0)
+    x, weight, _ = tensors(stock, dtype, order, 0.0, layouts[0])
+    inputs = x, weight, tensors(stock, dtype, order, 0.0, layouts[1])[2]
+    assert_exact_to_rounding(Depthwise(stock, variant, layouts[2]), stock, inputs)
 
 
 @given(size=pairs(4, 9), geometry=st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 3)))
@@ -99,7 +139,7 @@ def test_the_stock_forms_that_transforms_get(size, geometry):
 @every_variant
 def test_skipping_zeros_changes_no_bit(variant):
     """Among dense images every term is added. Alone, a sparse image has its zeros skipped."""
-    kernels = Sparse(stock := call_of((20, 160, 4, 4), (96, 160, 1, 1), (1, 1), (0, 0)), variant, True)
+    kernels = Pointwise(stock := call_of((20, 160, 4, 4), (96, 160, 1, 1), (1, 1), (0, 0)), variant, True)
     x, weight, _ = tensors(stock)
     x[0] *= torch.rand_like(x[0]) > 0.8
     assert torch.equal(kernels.convolve(x, weight)[:1], kernels.convolve(x[:1], weight))
@@ -109,24 +149,25 @@ def test_skipping_zeros_changes_no_bit(variant):
 @pytest.mark.parametrize("zeros", [0.0, 0.9])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e-42])
 def test_only_zeros_are_skipped(variant, zeros, value):
-    kernels = Sparse(stock := call_of((1, 96, 6, 6), (64, 96, 1, 1), (1, 1), (0, 0)), variant, True)
+    kernels = Pointwise(stock := call_of((1, 96, 6, 6), (64, 96, 1, 1), (1, 1), (0, 0)), variant, True)
     x, weight, _ = tensors(stock, zeros=zeros)
     x[0, :, 1, 1] = 0
-    x[0, 40, 1, 1] = value  # where two chunks overlap
+    x[0, 40, 1, 1] = value
     y = kernels.convolve(x, weight)
     assert_close(y[0, :, 1, 1], x[0, 40, 1, 1] * weight[:, 40, 0, 0], rtol=0, atol=0, equal_nan=True)
     assert y[0, :, 2:].isfinite().all()
 
 
-@pytest.mark.parametrize("kind", [Winograd, Sparse])
+@pytest.mark.parametrize("kind", [Winograd, Direct, Depthwise])
 def test_the_number_of_threads_changes_nothing(kind):
-    stock = call_of((5, 64, 21, 22), (96, 64, 3, 3), (1, 1), (1, 1))
-    kernels = kind(stock, native.instruction_sets()[0], False, *[4] * (kind is Winograd))
+    weight, groups = ((64, 1, 3, 3), 64) if kind is Depthwise else ((96, 64, 3, 3), 1)
+    stock = call_of((5, 64, 21, 22), weight, (1, 1), (1, 1), groups)
+    kernels = kind(stock, native.instruction_sets()[0], False, 4)
     inputs, before, results = tensors(stock, zeros=0.3, channels_last=False), torch.get_num_threads(), []
     try:
         for threads in 1, 5:
             torch.set_num_threads(threads)
-            results.append(three_results(kernels, *inputs)[: 3 if kind is Winograd else 2])
+            results.append(three_results(kernels, *inputs)[: 2 if kind is Direct else 3])
     finally:
         torch.set_num_threads(before)
     assert_close(*results, rtol=0, atol=0)
@@ -137,13 +178,13 @@ def test_the_number_of_threads_changes_nothing(kind):
     [
         (Winograd, (1, 48, 4, 4), (32, 48, 3, 3), "multiples of 32"),
         (Winograd, (1, 32, 4, 4), (32, 64, 3, 3), "expected a weight"),
-        (Winograd, (1, 32, 4, 4), (32, 32, 1, 1), "expected a weight"),
-        (Sparse, (1, 64, 4, 4), (80, 64, 1, 1), "multiples of 32"),
-        (Sparse, (1, 32, 4, 4), (64, 32, 1, 1), "at least 64"),
-        (Sparse, (1, 64, 4, 4), (64, 96, 1, 1), "expected a weight"),
+        (Winograd, (1, 32, 4, 4), (32, 32, 1, 1), "expected 3 x 3"),
+        (Direct, (1, 64, 4, 4), (64, 96, 3, 3), "expected a weight"),
+        (Depthwise, (1, 64, 4, 4), (32, 1, 3, 3), "expected a weight"),
+        (Pointwise, (1, 64, 4, 4), (64, 64, 3, 3), "expected channels last"),
     ],
 )
 def test_the_operators_refuse_other_shapes(kind, x, weight, message):
-    kernels = kind(call_of(x, weight, (1, 1), (0, 0)), "baseline", True, *[4] * (kind is Winograd))
+    kernels = kind(call_of(x, weight, (1, 1), (1, 1)), "baseline", True, 4)
     with pytest.raises(RuntimeError, match=message):
         kernels.convolve(torch.zeros(x), torch.zeros(weight))

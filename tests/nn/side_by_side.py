@@ -12,7 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mabn_fast
-from mabn_fast.functional import plan
+from mabn_fast.functional import convolution, plan
+from mabn_fast.kernels import convolution as convolution_kernels
+from mabn_fast.kernels import native
+from mabn_fast.kernels.activations import KINDS, operands
 
 
 def trained(model):
@@ -61,14 +64,43 @@ def assert_same(stock, fused, x=None, modes=(False, True), **kwargs):
 def counting_kernels():
     """Counts the forward kernels that run, under the names that `explain` uses."""
     counts, backend = Counter(), plan.backend_for(torch.device("cpu"))
-    forward = backend.forward
+    forward, convolve = backend.forward, convolution_kernels.Kernels.convolve
+
+    def count(residual, code):
+        counts["bn" + "+add" * (residual is not None) + ["", *(f"+{kind}" for kind in KINDS)][code]] += 1
 
     def counted(problem, norm, x, bias, residual, activation, want_mask):
-        counts["bn" + "+add" * (residual is not None) + (f"+{activation.kind}" if activation else "")] += 1
+        count(residual, operands(activation)[0])
         return forward(problem, norm, x, bias, residual, activation, want_mask)
 
-    with mock.patch.object(backend, "forward", counted):
+    def counted_layer(*args):
+        if (results := operators[0](*args))[0] is not None:
+            count(args[1], args[9])
+        return results
+
+    def counted_convolution(self, x, weight, bias=None, *finish):
+        y = convolve(self, x, weight, bias, *finish)
+        if finish:
+            count(*finish[7:9])
+        return y
+
+    operators = backend.layer_operators
+    with (
+        mock.patch.object(backend, "forward", counted),
+        mock.patch.object(backend, "layer_operators", operators and (counted_layer, operators[1])),
+        mock.patch.object(convolution_kernels.Kernels, "convolve", counted_convolution),
+    ):
         yield counts
+
+
+@contextmanager
+def our_convolutions_at_any_size():
+    with mock.patch.multiple(
+        convolution_kernels, _TUNED_VARIANTS=native.instruction_sets(), _FEWEST_PRODUCTS=0
+    ):
+        convolution._chosen.cache_clear()
+        yield
+    convolution._chosen.cache_clear()
 
 
 def kernels(model, x=None, **kwargs):

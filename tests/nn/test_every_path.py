@@ -17,13 +17,15 @@ from types import CodeType
 
 import pytest
 import torch
-from side_by_side import PassOn
+from side_by_side import PassOn, our_convolutions_at_any_size, trained
 from torch import nn
+from torch.func import functional_call
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from mabn_fast import affine_call, affine_table, convert
-from mabn_fast.functional import convolution, domain, frozen, plan, pooling
+from mabn_fast.functional import convolution, convolution_norm, domain, frozen, plan, pooling
+from mabn_fast.functional import layer as small_layer
 from mabn_fast.kernels import convolution as kernels
 from mabn_fast.kernels import native
 from mabn_fast.nn import batch_norm
@@ -34,10 +36,8 @@ TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 0.03}
 @pytest.fixture(autouse=True)
 def _on_our_kernels(monkeypatch):
     monkeypatch.setattr(plan, "backend_for", lambda _: native.cpu())
-    monkeypatch.setattr(kernels, "_SPARSE_VARIANTS", native.instruction_sets())
-    kernels.fastest.cache_clear()
-    yield
-    kernels.fastest.cache_clear()
+    with our_convolutions_at_any_size():
+        yield
 
 
 def functions_in(owner):
@@ -52,7 +52,7 @@ def functions_in(owner):
 
 
 @contextmanager
-def reaching_every_line(*owners, but=None):
+def reaching_every_line(*owners, but=()):
     codes = {c for owner in owners for c in functions_in(owner) if "mabn_fast" in c.co_filename}
     missing = {(c.co_filename, n) for c in codes for *_, n in c.co_lines() if n and n > c.co_firstlineno}
     files, before = {name for name, _ in missing}, sys.gettrace()
@@ -68,7 +68,7 @@ def reaching_every_line(*owners, but=None):
     finally:
         sys.settrace(before)
     lines = [
-        (*place, text) for place in sorted(missing) if (text := linecache.getline(*place).strip()) != but
+        (*place, text) for place in sorted(missing) if (text := linecache.getline(*place).strip()) not in but
     ]
     assert not lines, f"no draw reached {lines}"
 
@@ -116,7 +116,8 @@ class Draw(random.Random):
             [y, *map(torch.clone, fused.buffers())],
             [exact_y, *map(torch.clone, exact.buffers())],
         )
-        if leaves := [t for t in (*inputs, *fused.parameters()) if t.requires_grad]:
+        leaves = [t for t in (*inputs, *fused.parameters()) if t.requires_grad]
+        if leaves and torch.is_grad_enabled():
             exact_leaves = [t for t in (*wide, *exact.parameters()) if t.requires_grad]
             cotangents = [self.tensor(t.shape, t.dtype).requires_grad_() for t in (y, *leaves)]
             batched = may_batch and self.random() < 0.15
@@ -149,52 +150,130 @@ SCALES = [((4, 6), (5, 6, 8)), ((32, 32), (11, 12)), ((64, 96), (9, 9, 10)), ((2
 CELLS = list(itertools.product(SCALES, [torch.float32, torch.float64], [True, False], [True, True, False]))
 
 
-def draw_convolution(draw, channels, sides):
+def draw_convolution(draw, channels, sides, only_ours=False):
     """A layer, and the shape of one image."""
-    if channels[0] < 32:
+    if channels[0] < 32 and not only_ours:
         axes, groups = draw.one(1, 2, 2, 3), draw.one(1, 2)
         geometry = [draw.each(axes, *options) for options in ((1, 2, 3), (1, 2, 3), (0, 1, 2), (1, 2))]
     else:
         axes, groups = 2, 1
         anything = draw.each(2, 1, 2, 3), draw.each(2, 1, 2), draw.each(2, 0, 1)
-        geometry = *draw.one((3, 1, 1), (3, 1, 1), (3, 2, 1), (3, 2, 1), anything), 1
+        geometry = *draw.one(*[(3, 1, 1)] * 3, (3, 2, 1), (1, 1, 0), anything), 1
+        if draw.random() < 0.2:
+            channels, groups = channels[1:] * 2, channels[1]
+            geometry = *draw.one((3, 1, 1), (5, 2, 2), anything), 1
     layer = getattr(nn, f"Conv{axes}d")(*channels, *geometry, groups, bias=draw.one(False, True))
     return layer, (channels[0], *draw.each(axes, *sides))
 
 
-def test_convolutions(monkeypatch):
-    def spy(backend, stock, dtype, channels_last, exact_zeros):
-        chosen = choose(backend, stock, dtype, channels_last, exact_zeros)
-        kind = type(chosen).__name__ + str(getattr(chosen, "_tile", ""))
-        seen.update((kind, trait) for trait in (dtype, layouts[channels_last], batches[stock.x_shape[0] > 1]))
+class Subclass(torch.Tensor):
+    pass
+
+
+KINDS = kernels.Winograd, kernels.Depthwise, kernels.Direct, kernels.Pointwise, kernels.Stem
+LAYOUTS, BATCHES = ["NCHW", "channels last"], ["one image", "several"]
+
+
+@contextmanager
+def reaching_every_kernel(monkeypatch, *others):
+    """Each kind of kernel must be chosen in each dtype, layout and batch."""
+
+    def spy(backend, stock, dtype, channels_last, use):
+        chosen = choose(backend, stock, dtype, channels_last, use)
+        kind = type(chosen).__name__ + (str(chosen._geometry[-1]) if type(chosen) is kernels.Winograd else "")
+        seen.update((kind, trait) for trait in (dtype, LAYOUTS[channels_last], BATCHES[stock.x_shape[0] > 1]))
         return chosen
 
-    seen, choose, variants = set(), native.Cpu.convolution, native.instruction_sets()
-    layouts, batches = ["NCHW", "channels last"], ["one image", "several"]
-    fewest = kernels._FEWEST_PRODUCTS
+    seen, choose = set(), native.Cpu.convolution
     monkeypatch.setattr(native.Cpu, "convolution", spy)
-    with reaching_every_line(
-        convolution, kernels.Stock, kernels.Kernels, kernels.Winograd, kernels.Sparse, kernels.fastest
-    ):
+    yield
+    kinds = "Depthwise", "Direct", "Pointwise", "Winograd3", "Winograd4", *others
+    assert seen >= set(itertools.product(kinds, [torch.float32, torch.float64, *LAYOUTS, *BATCHES]))
+
+
+def on_a_drawn_instruction_set(monkeypatch, seed):
+    backend = native.load("cpu", random.Random(-seed).choice(native.instruction_sets()))
+    monkeypatch.setattr(plan, "backend_for", lambda _: backend)
+
+
+def test_convolutions(monkeypatch):
+    owners = convolution, kernels.Stock, kernels.Kernels, *KINDS[:4], kernels.fastest
+    with reaching_every_kernel(monkeypatch, "Stock"), reaching_every_line(*owners):
         for seed, (scale, dtype, is_one_image, is_trained) in enumerate(CELLS * 3):
-            draw, backend = Draw(seed), native.load("cpu", random.Random(-seed).choice(variants))
-            monkeypatch.setattr(plan, "backend_for", lambda _, backend=backend: backend)
+            draw = Draw(seed)
+            on_a_drawn_instruction_set(monkeypatch, seed)
+            monkeypatch.setattr(
+                kernels, "_TUNED_VARIANTS", () if seed % 29 == 0 else native.instruction_sets()
+            )
             layer, image = draw_convolution(draw, *scale)
-            # The middle sizes stand in for large ones, which would take too long in float64.
-            monkeypatch.setattr(kernels, "_FEWEST_PRODUCTS", fewest if layer.in_channels == 256 else 0)
             draw.fill(layer, dtype).weight.requires_grad_(is_trained)
+            if seed % 13 == 0:
+                layer.stride = list(layer.stride)
             model = nn.Sequential(layer, draw.one(PassOn(), PassOn(), nn.Identity()))
             batch = (1,) if is_one_image else draw.one((), (2,), (3,), (3,))
             is_cast = dtype == torch.float32 and layer.in_channels <= 32 and draw.random() < 0.25
             context = partial(torch.autocast, "cpu", enabled=is_cast)
-            x = draw.tensor((*batch, *image), dtype)
+            x = draw.tensor((*batch, *image), dtype).as_subclass(Subclass if seed % 31 == 0 else torch.Tensor)
             try:
                 draw.compare(model, [x], torch.bfloat16 if is_cast else dtype, context=context)
             except RuntimeError as error:  # torch itself refuses a few permuted weights
                 with pytest.raises(RuntimeError, match=re.escape(str(error))):
                     model(x).sum().backward()
-    traits = torch.float32, torch.float64, *layouts, *batches
-    assert seen == set(itertools.product(["Stock", "Sparse", "Winograd3", "Winograd4"], traits))
+
+
+class Finished(nn.Module):
+    def __init__(self, conv, activation):
+        super().__init__()
+        self.conv, self.bn, self.act = conv, nn.BatchNorm2d(conv.out_channels, eps=0.1), activation
+
+    def forward(self, x):
+        return self.act(self.bn(self.conv(x)))
+
+
+class FinishedWithResidual(Finished):
+    def forward(self, x, residual):
+        return self.act(self.bn(self.conv(x)) + residual)
+
+
+ACTIVATIONS = nn.Identity(), nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.2), nn.SiLU(), nn.Hardswish(), nn.GELU()
+
+
+def test_convolutions_that_apply_their_norm(monkeypatch):
+    def lent(domain, model, tables, *inputs):
+        return affine_call(model, tables, domain, *inputs)
+
+    def image_by_image(domain, model, tables, *inputs):
+        rows = [{"bn.weight": tables[d, 0], "bn.bias": tables[d, 1]} for d in domain]
+        parts = zip(rows, *(t.split(1) for t in inputs), strict=True)
+        return torch.cat([functional_call(model, row, tuple(part)) for row, *part in parts])
+
+    scales = [((3, 17), (5, 6, 9)), ((20, 1), (4, 7)), *SCALES[1:3], SCALES[-1]]
+    cells = itertools.product(scales, [torch.float32, torch.float64], [1, 3], range(8))
+    with reaching_every_kernel(monkeypatch, "Stem"), reaching_every_line(convolution_norm, kernels.Stem):
+        for seed, (scale, dtype, images, _) in enumerate(cells):
+            draw = Draw(seed)
+            on_a_drawn_instruction_set(monkeypatch, seed)
+            layer, image = draw_convolution(draw, *scale, only_ours=True)
+            layer.weight.data = torch.randn_like(layer.weight) / layer.weight[0].numel() ** 0.5
+            model = draw.one(Finished, FinishedWithResidual)(layer, draw.one(*ACTIVATIONS)).to(dtype).eval()
+            trained(model).to(dtype, memory_format=draw.one(torch.contiguous_format, torch.channels_last))
+            if seed % 23 == 0:
+                model.bn.running_mean = torch.randn(layer.out_channels, 2, dtype=dtype)[:, 0]
+            if seed % 37 == 0:
+                model.bn.eps = 0.0
+            inputs = [draw.tensor((images, *image), dtype)]
+            if type(model) is FinishedWithResidual:
+                inputs.append(draw.tensor(layer(inputs[0]).shape, dtype))
+            calls = None, None
+            if draw.random() < 0.4:
+                domain = torch.tensor(draw.each(images, 0, 1))
+                calls = partial(lent, domain), partial(image_by_image, domain)
+                inputs.insert(0, torch.randn(2, 2, layer.out_channels, dtype=dtype))
+                model.bn.requires_grad_(False)
+            layer.weight.requires_grad_(draw.random() < 0.5)
+            with torch.no_grad():
+                draw.compare(model, inputs, dtype, *calls)
+            draw.compare(model, inputs, dtype, *calls)
 
 
 def test_pooling():
@@ -237,15 +316,21 @@ def test_batch_norm():
         return getattr(F, activation)(layer(x) + residual) if activation else layer(x) + residual
 
     dispatch = (
-        batch_norm.FusedBatchNorm,
+        batch_norm.FusedBatchNorm.forward,
         batch_norm._running_for_kernel,
         frozen.run_checked,
         domain.run_checked,
     )
-    autograd = frozen.FrozenBatchNorm, frozen.FrozenBatchNormGrad, domain.DomainBatchNorm
-    with reaching_every_line(
-        *dispatch, *autograd, but="return (None,) * 9"
-    ):  # that is for no cotangent at all
+    autograd = (
+        small_layer,
+        frozen.FrozenBatchNorm,
+        frozen.FrozenBatchNormGrad,
+        domain.DomainBatchNorm,
+        frozen.gradients,
+        domain.gradients,
+    )
+    # One is for no cotangent at all, and the other for a convolution that has applied the norm.
+    with reaching_every_line(*dispatch, *autograd, but=["return (None,) * 10", "return known"]):
         for seed in range(150):
             draw = Draw(seed)
             dtype = draw.one(torch.float32, torch.float64)
@@ -257,4 +342,5 @@ def test_batch_norm():
             )
             calls = partial(fused, activation, way), partial(in_steps, activation)
             inputs = [draw.tensor(each, dtype) for each in shapes]
-            draw.compare(layer, inputs, dtype, *calls, may_batch=way != "checkpoint")
+            with torch.set_grad_enabled(seed % 10 > 0):
+                draw.compare(layer, inputs, dtype, *calls, may_batch=way != "checkpoint")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from side_by_side import Calls, PassOn, kernels
+from side_by_side import Calls, PassOn, kernels, our_convolutions_at_any_size
 from torch import nn
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensorMode
@@ -17,7 +17,6 @@ from torchvision.models import resnet
 
 from mabn_fast import convert
 from mabn_fast.functional.arguments import is_channels_last
-from mabn_fast.kernels import convolution, native
 
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 
@@ -25,11 +24,8 @@ LAYOUTS = [torch.contiguous_format, torch.channels_last]
 @pytest.fixture(autouse=True)
 def _every_kernel_at_any_size(monkeypatch):
     monkeypatch.delenv("MABN_FAST_BACKEND", raising=False)
-    monkeypatch.setattr(convolution, "_SPARSE_VARIANTS", native.instruction_sets())
-    monkeypatch.setattr(convolution, "_FEWEST_PRODUCTS", 0)
-    convolution.fastest.cache_clear()
-    yield
-    convolution.fastest.cache_clear()
+    with our_convolutions_at_any_size():
+        yield
 
 
 @pytest.fixture(
@@ -67,7 +63,11 @@ def test_a_layer_to_the_third_order(layers, layout, weight_layout, frozen):
         ours = orders(fused)
     expected = orders(stock)
     is_winograd = (stock[0].kernel_size, stock[0].stride) == ((3, 3), (1, 1))
-    names = ["convolve", "correlate"] if is_winograd else ["convolve_sparse", "convolution_backward"]
+    names = (
+        ["convolve_winograd", "correlate_winograd"]
+        if is_winograd
+        else ["convolve_direct", "convolution_backward"]
+    )
     assert set(calls) == set(names[:1] if frozen else names)
     assert ours[0][0].stride() == expected[0][0].stride()
     assert_close(ours, expected, rtol=1e-9, atol=1e-15)
@@ -221,7 +221,7 @@ def test_the_switch_keeps_torchs_convolutions():
     stock = nn.Sequential(resnet.BasicBlock(64, 64), nn.Conv2d(64, 64, 3, 1, 1), nn.BatchNorm2d(64)).eval()
     x, plain = inputs().float(), convert(convert(stock), fast_convolutions=False)
     for model, expected in (
-        (convert(stock), "convolve"),
+        (convert(stock), "convolve_winograd"),
         (plain, "convolution"),
         (copy.deepcopy(plain), "convolution"),
     ):
@@ -268,12 +268,12 @@ class OwnFrozenNorm(nn.Module):
 @pytest.mark.parametrize(
     ("between", "expected"),
     [
-        ([], "convolve"),
-        ([nn.Identity(), nn.Sequential(nn.BatchNorm2d(64))], "convolve"),
-        ([nn.InstanceNorm2d(64)], "convolve"),
-        ([OwnFrozenNorm()], "convolve"),
-        ([nn.ReLU()], "convolve_sparse"),
-        ([nn.MaxPool2d(2)], "convolve_sparse"),
+        ([], "convolve_winograd"),
+        ([nn.Identity(), nn.Sequential(nn.BatchNorm2d(64))], "convolve_winograd"),
+        ([nn.InstanceNorm2d(64)], "convolve_winograd"),
+        ([OwnFrozenNorm()], "convolve_winograd"),
+        ([nn.ReLU()], "convolve_direct"),
+        ([nn.MaxPool2d(2)], "convolve_direct"),
     ],
 )
 def test_winograd_needs_a_norm_straight_after_it(between, expected):

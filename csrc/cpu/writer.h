@@ -1,0 +1,24 @@
+// Takes rows of sums from the cache to a convolution's result, in either layout, and applies `Finish` on the way.
+#pragma once
+
+#include "buffer.h"
+#include "rows.h"
+
+namespace mabn::cpu {
+
+template <class A>
+class Writer {
+ public:
+  explicit Writer(const Convolution& job);
+
+  // Row i holds pixel i's sums, in whole vectors. With a mask, the patch starts at a multiple of 8 channels.
+  void write(const A* rows, int64_t row_stride, const Patch& patch) const;
+
+ private:
+  const Images y_;
+  const Finish finish_;
+  const int64_t width_;         // of a row of coefficients: the channels, and a vector of zeros
+  const Buffer<A> coefficients_;  // the offsets, then each domain's scales and shifts
+};
+
+}  // namespace mabn::cpu

@@ -1,0 +1,66 @@
+"""A convolution whose kernel also applies a frozen norm, a residual and an activation, as it writes."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mabn_fast.functional import convolution, frozen
+from mabn_fast.functional.arguments import PLAIN_TYPES
+from mabn_fast.functional.plan import Plan, records_gradient
+from mabn_fast.kernels.activations import Activation, operands
+from mabn_fast.kernels.convolution import Kernels
+from mabn_fast.kernels.interface import MaybeTensor
+
+
+class FrozenNorm(NamedTuple):
+    """What a norm hands over: the arguments of `frozen_batch_norm`."""
+
+    mean: Tensor
+    var: Tensor
+    gamma: Tensor
+    beta: Tensor
+    domain: MaybeTensor
+    eps: float
+
+
+def convolution_norm(
+    kernels: Kernels,
+    x: Tensor,
+    weight: Tensor,
+    bias: MaybeTensor,
+    norm: FrozenNorm,
+    residual: MaybeTensor,
+    activation: Activation | None,
+) -> MaybeTensor:
+    """activation(norm(convolution(x)) + residual), for a residual of the result's shape and dtype.
+
+    None if the norm is unusual in any way. Its own call then deals with that, or refuses it.
+    """
+    mean, var, gamma, beta, domain, eps = norm
+    is_plain = PLAIN_TYPES.issuperset(map(type, norm[:4]))
+    rows = len(gamma) if is_plain and gamma.dim() == 2 else 1
+    if not (is_plain and eps > 0 and (rows == 1 or domain is not None)):
+        return None
+    added = residual if residual is None else residual.contiguous(memory_format=kernels.layout)
+    finish = mean, var, gamma, beta, domain, rows, eps, added, *operands(activation)
+    try:
+        if not (
+            torch.is_grad_enabled() and records_gradient(x, weight, bias, residual, mean, var, gamma, beta)
+        ):
+            return kernels.convolve(x, weight, bias, *finish)
+        if not kernels.writes_masks or mean.requires_grad or var.requires_grad:
+            return None
+        # The kernel also writes what the two layers' backward passes need, and each then enters the graph.
+        images, channels, height, width = kernels.y_shape
+        sums = x.new_empty_strided(kernels.y_shape, kernels.y_strides)
+        plan, lines = Plan.of(sums, rows, activation, eps), images * height * width
+        mask = x.new_empty(lines, (channels + 7) // 8, dtype=torch.uint8) if plan.keeps_mask else None
+        with torch.no_grad():
+            y = kernels.convolve(x, weight, bias, *finish, sums, mask)
+    except RuntimeError:  # the operator checks each table's shape, dtype and device, and sooner than we could
+        return None
+    if domain is None:  # in the shape of their gradients
+        gamma, beta = gamma.flatten(), beta.flatten()
+    sums = convolution.recorded(kernels, x, weight, bias, sums)
+    return frozen.run_checked(sums, residual, gamma, beta, mean, var, domain, plan, known=(y, mask))
