@@ -1,34 +1,99 @@
-"""Models and checks that several benchmarks share."""
+"""The models, images and checks that several benchmarks share.
 
+Our convolutions skip zeros, so their speed depends on the weights and the images. ResNets are pretrained
+where timm can get their weights, and images are photos where there are any. `USED` says what was found.
+"""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
 import torch
 import torchvision
+from PIL import Image
 
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
+PRETRAINED = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
+MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+USED = {}
 
 
-def resnet(name, device, layout="channels-last"):
-    """The same weights at every call, with statistics and gains that keep activations in a trained range."""
-    with torch.random.fork_rng([]):
+def model(name, device, layout="channels-last"):
+    """One of torchvision's, frozen and in eval mode, with the same weights at every call."""
+    with torch.device("meta"):
+        empty = torchvision.models.get_model(name, **_options(name))
+    empty.load_state_dict({key: value.clone() for key, value in _weights(name).items()}, assign=True)
+    return empty.eval().requires_grad_(False).to(device, memory_format=LAYOUTS[layout])
+
+
+def _options(name):
+    return {"aux_logits": False, "init_weights": True} if name == "googlenet" else {}
+
+
+@cache
+def _weights(name):
+    if name in PRETRAINED:
+        try:
+            import timm
+
+            weights = timm.create_model(PRETRAINED[name], pretrained=True).state_dict()
+            USED[name] = f"{name} is timm's {PRETRAINED[name]}"
+            return weights
+        except (ImportError, OSError) as error:
+            USED[name] = f"{name} has RANDOM weights ({type(error).__name__})"
+    else:
+        USED["others"] = "other models have random weights, with statistics measured on the images"
+    with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
-        model = torchvision.models.get_model(name, num_classes=100)
-        for module_name, module in model.named_modules():
+        fresh = torchvision.models.get_model(name, **_options(name))
+        for module_name, module in fresh.named_modules():
             if isinstance(module, torch.nn.BatchNorm2d):
                 module.momentum = 1.0
-                if module_name.endswith("bn3" if name == "resnet50" else "bn2"):
-                    module.weight.data.fill_(0.2)
-        with torch.no_grad():
-            model(torch.randn(8, 3, 64, 64))
-    return model.eval().requires_grad_(False).to(device, memory_format=LAYOUTS[layout])
+                if module_name.endswith(("bn2" if name == "resnet18" else "bn3", "f.c.1")):
+                    module.weight.fill_(0.2)  # a block's last, as after training
+        fresh(images(8, 96, "cpu"))
+    return fresh.state_dict()
+
+
+def pixels(count, size, seed=0):
+    """[count, 3, size, size] bytes: random square crops of the photos, each of half their side or more."""
+    rng, photos, crops = np.random.default_rng(seed), _photos(), []
+    for index in np.resize(rng.permutation(len(photos)), count):
+        photo = photos[index]
+        side = min(photo.size) * rng.uniform(0.5, 1)
+        left, top = (rng.uniform(0, extent - side) for extent in photo.size)
+        crops.append(photo.resize((size, size), box=(left, top, left + side, top + side)))
+    return torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2)
 
 
 def images(count, size, device, layout="channels-last", seed=0):
-    pixels = torch.randn(count, 3, size, size, generator=torch.Generator().manual_seed(seed))
-    return pixels.to(device).contiguous(memory_format=LAYOUTS[layout])
+    normalised = (pixels(count, size, seed) / 255 - MEAN) / STD
+    return normalised.to(device).contiguous(memory_format=LAYOUTS[layout])
+
+
+@cache
+def _photos():
+    if folder := os.environ.get("BENCHMARK_PHOTOS"):  # how --photos reaches other processes too
+        paths = sorted(p for p in Path(folder).rglob("*") if p.suffix.lower() in (".jpg", ".jpeg", ".png"))
+        photos = [Image.open(path).convert("RGB") for path in paths[:: len(paths) // 64 + 1]]
+        if not photos:
+            raise ValueError(f"--photos {folder} has no JPEG or PNG files")
+        USED["images"] = f"images are crops of {len(photos)} photos"
+        return photos
+    try:
+        from sklearn.datasets import load_sample_images
+    except ImportError:
+        USED["images"] = "images are NOISE"
+        return [Image.fromarray(np.random.default_rng(0).integers(256, size=(96, 96, 3), dtype=np.uint8))]
+    USED["images"] = "images are crops of scikit-learn's two photos"
+    return [Image.fromarray(photo) for photo in load_sample_images().images]
 
 
 def affine_names(model):
     """The names of gamma and beta, in the order of the flattened affine table."""
-    layers = [name for name, module in model.named_modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    kinds = torch.nn.BatchNorm1d | torch.nn.BatchNorm2d
+    layers = [name for name, module in model.named_modules() if isinstance(module, kinds)]
     return [f"{layer}.{kind}" for kind in ("weight", "bias") for layer in layers]
 
 
@@ -36,6 +101,21 @@ def assert_same(ours, theirs, tolerance):
     """By norm: among millions of ReLUs a few flip with rounding, so single entries may differ."""
     error = (ours.double() - theirs.double()).norm() / theirs.double().norm()
     assert error < tolerance, f"the two sides differ by {error:.2e}"
+
+
+class Seconds(float):
+    """The median of several timings, which it keeps."""
+
+    def __new__(cls, timings):
+        seconds = super().__new__(cls, np.median(timings))
+        seconds.timings = np.array(timings)
+        return seconds
+
+
+def ratio(slower, faster):
+    """Of the medians, with the quartiles of the ratios within each turn."""
+    low, high = np.quantile(slower.timings / faster.timings, [0.25, 0.75])
+    return f"{slower / faster:.2f}x ({low:.2f} to {high:.2f})"
 
 
 def listed(seconds):

@@ -1,12 +1,13 @@
 """Times our code beside its rivals in the same run, and ends with one table of ratios."""
 
+import os
 import platform
 import time
 from pathlib import Path
-from statistics import median
 
 import pytest
 import torch
+from common import USED, Seconds
 
 from mabn_fast.engine.allocator import reuse_freed_memory
 from mabn_fast.engine.precision import arithmetic
@@ -19,7 +20,25 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick", action="store_true", help="tiny sizes: checks the benchmarks, measures nothing"
     )
+    parser.addoption("--full", action="store_true", help="add the slow ones: every model, and the compiler")
+    parser.addoption("--photos", type=Path, help="a folder of photos to take the images from")
     parser.addoption("--ratios", type=Path, help="save the table of ratios here, after each benchmark")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: runs only with --full")
+    if photos := config.getoption("--photos"):
+        os.environ["BENCHMARK_PHOTOS"] = str(photos)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("--full"):
+        pytest.skip("needs --full")
+
+
+@pytest.fixture(scope="session")
+def full(request):
+    return request.config.getoption("--full")
 
 
 @pytest.fixture(scope="session")
@@ -46,30 +65,24 @@ def _checks_without_tf32():
 
 
 @pytest.fixture
-def race(benchmark, device, quick):
-    """race({"ours": f, ...}, rounds) gives each function's median seconds.
+def race(device, quick):
+    """race({"ours": f, ...}, rounds) gives each function's `Seconds`. A `budget` of seconds buys more rounds.
 
     They take turns, so that drift in the machine's speed falls on all alike. Each must have run once before.
     On a GPU all of them get TF32, as their best user would allow.
     """
 
     @arithmetic("tf32")
-    def run(contenders, rounds):
+    def run(contenders, rounds, budget=0, before=lambda name: None):
         for contender in contenders.values() if device.type == "cuda" else ():
             contender()  # cuDNN searches anew for TF32
-        seconds = {name: [] for name in contenders}
-        first, *rest = contenders
-
-        def timed(*names):
-            for name in names:
-                seconds[name].append(_seconds(contenders[name], device))
-
+        seconds, end = {name: [] for name in contenders}, time.monotonic() + budget * (not quick)
         rounds = 1 if quick else max(rounds, 10) if device.type == "cuda" else rounds
-        benchmark.pedantic(lambda: timed(first), setup=lambda: timed(*rest), rounds=rounds)
-        if benchmark.disabled:
-            timed(*rest)
-        benchmark.extra_info["seconds"] = medians = {name: median(each) for name, each in seconds.items()}
-        return medians
+        while (rounds := rounds - 1) >= 0 or time.monotonic() < end:
+            for name, contender in contenders.items():
+                before(name)
+                seconds[name].append(_seconds(contender, device))
+        return {name: Seconds(timings) for name, timings in seconds.items()}
 
     return run
 
@@ -116,6 +129,7 @@ def _table(config):
     warning = " (--quick: these figures mean nothing)" if config.getoption("--quick") else ""
     return [
         f"{hardware}, torch {torch.__version__}{warning}",
+        "; ".join(sorted(USED.values())),
         "",
         "| Work | Ratio | Measured |",
         "|---|---|---|",

@@ -9,7 +9,7 @@
 # --no-build keeps the libraries that are in mabn_fast/kernels. One build serves every supported torch.
 #
 # Needs python with torch, Triton, numpy and setuptools, and cmake, g++ and nvcc. Stages that need more
-# (pytest, pytest-benchmark, hypothesis, torchvision, safetensors, rich) are skipped without it, and say so.
+# (pytest, hypothesis, torchvision, safetensors, rich) are skipped without it, and say so.
 # Exits with status 1 if a stage failed or ran out of time.
 set -uo pipefail
 
@@ -26,7 +26,7 @@ fi
 root=$(realpath "$(dirname "$0")/..")
 out=$(realpath -m "${1-$root/runs/gpu}")
 mkdir -p "$out" && cd "$root" || exit 2
-export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 MABN_FAST_TEST_HUGE=1
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 MABN_FAST_TEST_HUGE=1 HF_HUB_OFFLINE=1
 deadline=$((470 * patience)) status=0
 
 # Prints those of the named modules that are not installed.
@@ -60,8 +60,8 @@ stage() {
 measure() {
   local table=$out/$1.md
   rm -f "$table"
-  stage "$1" "$2" "pytest pytest_benchmark torchvision safetensors ${needs-}" \
-    python -m pytest -q "${@:3}" --device "$device" "${sizes[@]}" --ratios "$table"
+  stage "$1" "$2" "pytest torchvision safetensors ${needs-}" \
+    python -m pytest -q "${@:3}" --full --device "$device" "${sizes[@]}" --ratios "$table"
   [[ ! -f $table ]] || { echo && cat "$table" && echo; } | tee -a "$out/summary.md"
 }
 
@@ -92,7 +92,7 @@ measure cpu-threads 75 benchmarks/test_threads.py
 measure bn-add-relu 60 benchmarks/test_kernels.py -k eager
 [[ $device == cpu ]] || measure triton-bandwidth 60 benchmarks/test_kernels.py -k "bandwidth and triton"
 stage layer-tests 120 "pytest hypothesis safetensors" "${tests[@]}" tests/functional -k "$layers"
-measure models 180 benchmarks/test_drop_in.py benchmarks/test_many_domains.py
+measure models 180 benchmarks/test_host.py benchmarks/test_many_domains.py benchmarks/test_models.py
 measure compiled 180 benchmarks/test_kernels.py -k compiled
 echo "Results are in $out"
 exit $status

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 
 import torch
-from meta_step import our_step
+from meta_step import FULL, our_step
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mabn_fast.engine.allocator import reuse_freed_memory
@@ -26,8 +26,8 @@ class Timer(TorchDispatchMode):
 
 if __name__ == "__main__":
     reuse_freed_memory()
-    step = our_step(torch.device("cpu"), "channels-last", False)
-    step(), step()  # the heap grows to its full size
+    step = our_step(torch.device("cpu"), FULL)
+    step()  # the heap grows to its full size
     with Timer() as timer:
         step()
     for name, seconds in timer.seconds.most_common(12):

@@ -4,9 +4,10 @@ from copy import deepcopy
 
 import pytest
 import torch
-from common import LAYOUTS, assert_same, listed
+from common import LAYOUTS, assert_same, listed, ratio
 
-from mabn_fast.functional.convolution import convolution
+from mabn_fast.functional.convolution import kernels_for, run
+from mabn_fast.kernels.convolution import Use
 
 STAGES = [(64, 56), (128, 28), (256, 14), (512, 7)]  # channels and side
 # Inputs, outputs, taps, stride and the input's side.
@@ -21,9 +22,11 @@ CASES = [("3x3", True, 0), ("3x3", False, 0), *[("1x1 and strided", True, zeros)
 
 
 def as_before_a_norm(layer, x):
-    return convolution(x, layer.weight, None, layer.stride, layer.padding, exact_zeros=False)
+    tensors = x, layer.weight, None
+    return run(kernels_for(*tensors, layer.stride, layer.padding, 1, 1, Use(meets_norm=True)), *tensors)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("kind", "frozen", "zeros"), CASES)
 def test_forward_and_backward(race, record, device, quick, kind, frozen, zeros):
     if device.type != "cpu":
@@ -41,7 +44,7 @@ def test_forward_and_backward(race, record, device, quick, kind, frozen, zeros):
         for a, b, taps, stride, side in SHAPES[kind][-1 if quick else 0 :]
     ]
 
-    def sweep(run, layout):
+    def sweep(call, layout):
         ready = [
             (
                 deepcopy(layer).requires_grad_(not frozen).to(memory_format=LAYOUTS[layout]),
@@ -51,7 +54,7 @@ def test_forward_and_backward(race, record, device, quick, kind, frozen, zeros):
             for layer, x, dy in work
         ]
         return lambda: [
-            torch.autograd.grad(run(layer, x), [x] if frozen else [layer.weight, x], dy)[0]
+            torch.autograd.grad(call(layer, x), [x] if frozen else [layer.weight, x], dy)[0]
             for layer, x, dy in ready
         ]
 
@@ -61,6 +64,6 @@ def test_forward_and_backward(race, record, device, quick, kind, frozen, zeros):
         for result, expected in zip(ours(), rival(), strict=True):
             assert_same(result, expected, 1e-5)
     seconds = race({"ours": ours} | stock, rounds=5 if kind == "3x3" else 3)
-    gain = min(seconds[name] for name in stock) / seconds["ours"]
+    gain = ratio(min(seconds[name] for name in stock), seconds["ours"])
     inputs = f"{'frozen' if frozen else 'trained'} weights, {zeros:.0%} zeros"
-    record(f"{kind} convolutions, forward and backward, {inputs}", f"{gain:.2f}x stock", listed(seconds))
+    record(f"{kind} convolutions, forward and backward, {inputs}", f"{gain} stock", listed(seconds))

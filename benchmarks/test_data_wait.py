@@ -28,6 +28,7 @@ def photos(tmp_path, quick):
     return tmp_path / "photos"
 
 
+@pytest.mark.full
 def test_a_whole_run(photos, tmp_path, monkeypatch, record, device, quick):
     seconds = {"opening": 0.0, "batches": 0.0, "the whole run": 0.0}
 

@@ -3,10 +3,10 @@
 from copy import deepcopy
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.nn.functional as F
-from common import affine_names, assert_same, images, listed, resnet
-from floor import Convolutions
+from common import affine_names, assert_same, images, listed, model, ratio
 from torch import nn
 
 import mabn_fast
@@ -27,20 +27,21 @@ class AveragedNorm(nn.BatchNorm2d):
         return torch.addcmul((self.bias - mean * scale)[:, None, None], x, scale[:, None, None])
 
 
-def gradients(model, loss, parameters):
-    model.requires_grad_(False)
+def gradients(module, loss, parameters):
+    module.requires_grad_(False)
     for parameter in parameters:
         parameter.requires_grad_()
     return torch.autograd.grad(loss(), parameters)
 
 
+@pytest.mark.full
 def test_step(race, record, device, quick):
     count, size = (2, 64) if quick else (32, 224 if device.type == "cuda" else 96)
     x, labels = images(DOMAINS * count, size, device), torch.randint(100, (DOMAINS * count,), device=device)
-    stock = resnet("resnet18", device).train()
+    stock = model("resnet18", device).train()
     method = InvarNorm(
         mabn_fast.convert(Network(deepcopy(stock))),
-        Task(100, DOMAINS),
+        Task(1000, DOMAINS),
         InvarNormOptions(joint_lr=0, batch_domains=DOMAINS),
     ).train()
     group = torch.arange(DOMAINS, device=device).repeat_interleave(count)
@@ -73,12 +74,13 @@ def test_step(race, record, device, quick):
             tensor.requires_grad_(False)
         return [*phases, gradients(stock, lambda: F.cross_entropy(averaged(x), labels) - risk(own), encoder)]
 
-    with Convolutions() as floor:
-        erm, _, penalty = ours()
+    erm, _, penalty = ours()
     expected_erm, _, expected_penalty = literal()
     assert_same(erm[0], expected_erm[0], 0.05)
     assert_same(penalty[0], expected_penalty[0], 0.05)
-    seconds = race({"ours": ours, "stock": literal, "convolutions": floor}, rounds=2)
-    gain, excess = seconds["stock"] / seconds["ours"], seconds["ours"] / seconds["convolutions"]
-    ratios = f"{gain:.2f}x stock; {excess:.2f} of its floor"
-    record("InvarNorm step, ResNet-18, 3 domains", ratios, listed(seconds))
+    seconds = race({"ours": ours, "stock": literal}, rounds=2)
+    record(
+        "InvarNorm step, ResNet-18, 3 domains",
+        f"{ratio(seconds['stock'], seconds['ours'])} stock",
+        listed(seconds),
+    )

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from common import LAYOUTS, assert_same, listed
+from common import LAYOUTS, assert_same, listed, ratio
 
 from mabn_fast.engine.precision import arithmetic
 from mabn_fast.functional import frozen_batch_norm
@@ -97,15 +97,16 @@ def sweep(function, layers):
     return gradients
 
 
-@pytest.mark.parametrize("rival", ["eager", "compiled"])
+@pytest.mark.parametrize("rival", ["eager", pytest.param("compiled", marks=pytest.mark.full)])
 def test_batch_norm_add_relu(race, record, backend, device, quick, rival):
     if quick and rival == "compiled":
         pytest.skip("compiling is never quick")
     count, shapes = (2, RESNET50[-1:]) if quick else (64 if device.type == "cuda" else 16, RESNET50)
+    if rival == "compiled" and device.type == "cpu":  # each shape takes it seconds
+        shapes = [shape for shape in shapes if shape[2] > 4]
     layers = layers_by_layout(shapes, count, device)
 
-    # On a GPU the compiler gets a kernel for each shape. On a CPU that takes minutes.
-    compiled = torch.compile(eager, dynamic=device.type != "cuda")
+    compiled = torch.compile(eager, dynamic=False)
     functions = {"ours": fused, rival: eager if rival == "eager" else compiled}
     contenders = {
         f"{name} {layout}": partial(sweep, f, layers[layout])
@@ -121,7 +122,9 @@ def test_batch_norm_add_relu(race, record, backend, device, quick, rival):
         seconds = race(contenders, rounds=7 if rival == "eager" else 3)
 
     best = {name: min(seconds[f"{name} {layout}"] for layout in LAYOUTS) for name in functions}
-    ratios = f"{best[rival] / best['ours']:.2f}x {rival}"
+    ratios = f"{ratio(best[rival], best['ours'])} {rival}"
     record(
-        f"BN + add + ReLU, forward and backward, ResNet-50's shapes ({backend.name})", ratios, listed(seconds)
+        f"BN + add + ReLU, forward and backward, {len(layers['NCHW'])} layers ({backend.name})",
+        ratios,
+        listed(seconds),
     )

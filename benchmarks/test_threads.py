@@ -6,11 +6,12 @@ import timeit
 import pytest
 import torch
 from common import assert_same, images, listed
-from meta_step import our_step
-from test_drop_in import prepared, stepper
+from meta_step import FULL, QUICK, our_step
+from test_models import prepared, stepper
 
 import mabn_fast
 
+pytestmark = pytest.mark.full
 CPU = torch.device("cpu")
 
 
@@ -35,9 +36,9 @@ def scaling(record, device, quick):
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize(("mode", "batch", "repeats"), [("inference", 1, 5), ("frozen", 8, 2)])
+@pytest.mark.parametrize(("mode", "batch", "repeats"), [("inference", 1, 5), ("gamma and beta", 8, 2)])
 def test_resnet(scaling, quick, mode, batch, repeats):
-    model, x = prepared(mode, CPU, "channels-last"), images(batch, 32 if quick else 224, CPU)
+    model, x = prepared("resnet50", mode, CPU, "channels-last"), images(batch, 32 if quick else 224, CPU)
     steps = {"ours": stepper(mabn_fast.convert(model), x), "stock": stepper(model, x)}
     assert_same(steps["ours"](), steps["stock"](), 0.03)
     scaling(f"ResNet-50, {mode}, batch {batch}", steps, repeats)
@@ -45,6 +46,6 @@ def test_resnet(scaling, quick, mode, batch, repeats):
 
 def test_meta_step(scaling, quick):
     """Ours alone: on one thread, stock takes half a minute a step."""
-    step = our_step(CPU, "channels-last", quick)
+    step = our_step(CPU, QUICK if quick else FULL)
     assert step().isfinite().all()
     scaling("ResNet-50 meta-step", {"ours": step}, repeats=1)

@@ -21,6 +21,8 @@ from mabn_fast.models.mae import MaskedAutoencoder
 from mabn_fast.models.network import Network
 from mabn_fast.models.rotation import Rotation
 
+_PASS_PIXELS = 4 * 224**2  # in one pass over the query, on a CPU. Fewer would be slower
+
 
 @dataclass(frozen=True, kw_only=True)
 class MabnOptions(MetaOptions):
@@ -74,11 +76,23 @@ class Mabn(Method):
         start = self.scope.start(episodes.groups)
         adapted, finish = self._inner_loop(start, support, second_order=not self.options.first_order)
         adapted = finish(adapted)
-        if not adapted[0].is_cpu or query.size == 1:
+        if len(parts := self.query_parts(query)) == 1:
             return self._query_loss(adapted, query) / query.size  # Eq. 4
-        # Two passes need less memory than one, and a CPU pays nothing for their launches.
-        halves = (partial(self._query_loss, query=half) for half in query.split(query.size // 2))
-        return torch.stack([_linearised(half, adapted) for half in halves]).sum() / query.size
+        losses = [_linearised(partial(self._query_loss, query=part), adapted) for part in parts]
+        return torch.stack(losses).sum() / query.size
+
+    @staticmethod
+    def query_parts(query: Batch) -> list[Batch]:
+        """Several passes need less memory than one, and a CPU pays little for their launches."""
+        images = query.tensors["images"]
+        if not images.is_cpu or query.size == 1:
+            return [query]
+        count = max(1, min(query.size // 2, _PASS_PIXELS // images[:, 0, 0].numel()))
+        parts = []
+        while query.size >= 2 * count:
+            part, query = query.split(count)
+            parts.append(part)
+        return [*parts, query]
 
     def _query_loss(self, values: list[Tensor], query: Batch) -> Tensor:
         main, self_supervised = self.scope.on_query(values, query)
