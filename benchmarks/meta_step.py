@@ -1,4 +1,4 @@
-"""One second-order meta-step of `--method mabn` for one domain: the shipped one, and the same on stock PyTorch.
+"""One second-order meta-step of `--method mabn` for one domain: as shipped, and on stock PyTorch.
 
 ResNet-50 at 224 px, with 12 support and 16 query images, each in BYOL's two views. Every step returns the
 gradient of all gamma and beta.

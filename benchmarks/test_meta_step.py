@@ -103,7 +103,8 @@ def test_on_a_gpu(race, record, device, sizes):
         eager, replayed = (
             min(seconds[f"{side} {layout}{form}"] for layout in LAYOUTS) for form in ("", " graphed")
         )
-        ratios = f"{ratio(eager, seconds['ours graphed'])} eager, {ratio(replayed, seconds['ours graphed'])} graphed"
+        ours = seconds["ours graphed"]
+        ratios = f"{ratio(eager, ours)} eager, {ratio(replayed, ours)} graphed"
         record(f"{WORK}, graphed, against {name}", ratios, listed(seconds))
         record_memory(record, peaks["ours"], min(peaks[f"{side} {layout}"] for layout in LAYOUTS), name)
 

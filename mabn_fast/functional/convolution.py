@@ -29,7 +29,7 @@ class Foreign(NamedTuple):
 
 
 def kernels_for(x: Tensor, weight: Tensor, bias: MaybeTensor, *options: Any) -> Kernels | Stock | Foreign:
-    """For `conv1d` to `conv3d`, in eager calls only. `options` are stride, padding, dilation, groups and a `Use`."""
+    """For an eager `conv1d` to `conv3d`. `options` are stride, padding, dilation, groups and a `Use`."""
     if not (is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias))):
         return _foreign(weight.shape, *options)  # the weight may be a stand-in, as for per-sample gradients
     device, dtype = x.device, x.dtype

@@ -173,7 +173,7 @@ class Loan:
         return y
 
     def as_frozen(self) -> FrozenNorm | None:
-        """None if the columns or the statistics depend on the norm's input, which a fused call never holds."""
+        """None if the columns or the statistics depend on the norm's input, which doesn't exist yet."""
         if not isinstance(self.columns, Columns):
             return None
         gamma, beta, domain, statistics = self.columns
