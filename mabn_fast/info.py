@@ -161,19 +161,22 @@ def _inputs(layout: str, dtype: torch.dtype, device: torch.device, seed: int) ->
 def _results(domain: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
     """Runs every kernel. There is no convolution or matrix product, so TF32 has no part in it."""
     x, residual, weight, bias = leaves = [t.detach().requires_grad_() for t in inputs[:4]]
-    y = frozen_batch_norm(x, inputs[4], inputs[5], weight, bias, domain, residual, "relu")
-    first = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
-    second = torch.autograd.grad([gradient.square().mean() for gradient in first], leaves)
+    results = {}
+    for kind in "relu", "silu":  # a GPU has other kernels for the second
+        y = frozen_batch_norm(x, inputs[4], inputs[5], weight, bias, domain, residual, kind)
+        first = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
+        second = torch.autograd.grad([gradient.square().mean() for gradient in first], leaves)
+        results[f"{kind}'s output"] = y
+        for order, gradients in (("gradient", first), ("second order", second)):
+            names = (f"{kind}'s {order} of {name}" for name in ("x", "residual", "weight", "bias"))
+            results |= dict(zip(names, gradients, strict=True))
     trained, mean, var = domain_batch_norm(x, weight, bias, domain, _DOMAINS)
-    results = {"output": y, "batch mean": mean, "batch variance": var}
+    results |= {"batch mean": mean, "batch variance": var}
     results["distance"] = statistics_distance((mean, var), (inputs[4][0], inputs[5][0]), 1e-5)
     running = Running(inputs[4][0].clone(), inputs[5][0].clone(), domain.new_zeros(()), 0.5)
     run_checked(x, None, weight[0], bias[0], None, Plan.of(x, 1, None, 1e-5), running=running)
     results |= {"running mean": running.mean, "running variance": running.var}
     (results["gradient through the statistics"],) = torch.autograd.grad(trained, x, inputs[1])
-    for order, gradients in (("gradient", first), ("second order", second)):
-        names = (f"{order} of {name}" for name in ("x", "residual", "weight", "bias"))
-        results |= dict(zip(names, gradients, strict=True))
     return {name: t.detach() for name, t in results.items()}
 
 
