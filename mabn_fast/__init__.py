@@ -28,11 +28,16 @@ __all__ = [
 IMPORTING_PROCESS = os.getpid()  # any other that sees this value is a fork
 
 
-def load(run: str | os.PathLike[str], device: str = "auto") -> Adapter:
-    """The adapter of a finished run, or of a timm or transformers model, by its hub id or folder."""
+def load(
+    run: str | os.PathLike[str], device: str = "auto", learned: str | os.PathLike[str] | None = None
+) -> Adapter:
+    """The adapter of a finished run, or of a timm or transformers model, by its hub id or folder.
+
+    `learned` is a file that the same model's adapter saved after `fit`.
+    """
     from mabn_fast.deploy import loading  # imports torchvision, which the layers don't need
 
-    return loading.load(run, device)
+    return loading.load(run, device, learned)
 
 
 def __getattr__(name: str) -> Any:

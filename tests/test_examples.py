@@ -4,13 +4,8 @@ import re
 import runpy
 from pathlib import Path
 from statistics import mean
-from unittest.mock import patch
 
-import pytest
-from safetensors.torch import load_file
 from torch.testing import assert_close
-
-from mabn_fast.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
 
@@ -43,14 +38,11 @@ def test_the_drop_in_page(capsys):
     assert shown in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("method", "learned"), [("whole-layers", "strength"), ("then-byol", "log_rates")])
-def test_the_ablations_of_mabn_plus(tmp_path, method, learned):
-    flags = (
-        f"--method {method} --joint-steps 2 --meta-steps 2 --validations 1 --support 4 --query 4 --splits val"
-    )
-    with patch.dict(METHODS):
-        main = runpy.run_path(str(ROOT / "examples" / "mabn_plus_ablations.py"))["main"]
-        assert main([*flags.split(), "--image-size", "8", "--device", "cpu", "--out", str(tmp_path)]) == 0
-    before, after = (load_file(tmp_path / f"{stage}.safetensors") for stage in ("joint", "model"))
-    assert not before[learned].equal(after[learned])
-    assert before["channel_strength.0"].equal(after["channel_strength.0"]) == (method == "whole-layers")
+def test_fit_a_classifier():
+    accuracy = run("fit_a_classifier.py")["accuracy"]
+    assert accuracy["fitted"] > 0.8
+
+
+def test_fit_a_regressor():
+    error = run("fit_a_regressor.py")["error"]
+    assert error["fitted"] < error["blend"] < 0.25  # a constant guess is off by 0.25

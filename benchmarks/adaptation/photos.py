@@ -22,28 +22,28 @@ class Site(NamedTuple):
 
 def corrupted(folder, name, count, corruption=None, severity=None):
     """Each name draws its own photos, so that a mean over sites covers the whole folder."""
-    pixels, labels = _read(folder)
+    pixels, labels = read(folder)
     np.random.seed(zlib.crc32(name.encode()))  # the corruptions too, but for glass blur and impulse noise
     chosen = np.random.permutation(len(pixels))[: SUPPORT + count]
     photos = pixels[chosen]
     if corruption:
         photos = [imagecorruptions.corrupt(photo, severity, corruption) for photo in photos]
-    images = _as_tensor(photos)
+    images = as_tensor(photos)
     return Site(images[:SUPPORT], images[SUPPORT:], labels[chosen[SUPPORT:]])
 
 
 def one_class(pacs, name):
     paths = sorted((pacs / "photo" / name).iterdir())[:SUPPORT]
-    return _as_tensor([Image.open(path).convert("RGB").resize((224, 224)) for path in paths])
+    return as_tensor([Image.open(path).convert("RGB").resize((224, 224)) for path in paths])
 
 
 @cache
-def _read(folder):
+def read(folder):
     with open(folder / "labels.csv") as file:
         rows = list(csv.DictReader(file))
     pixels = np.stack([Image.open(folder / row["path"]).convert("RGB") for row in rows])
     return pixels, torch.tensor([int(row["label"]) for row in rows])
 
 
-def _as_tensor(photos):
+def as_tensor(photos):
     return torch.from_numpy(np.stack(photos)).permute(0, 3, 1, 2) / 255

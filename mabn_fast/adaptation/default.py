@@ -1,4 +1,4 @@
-"""The default adaptation: the blend, behind the guard."""
+"""The default adaptation: the blend, or what meta-training has made of it, behind the guard."""
 
 from collections.abc import Iterable
 
@@ -7,20 +7,24 @@ from torch import Tensor
 
 from mabn_fast.adaptation.blend import blended_table
 from mabn_fast.adaptation.guard import Guard
+from mabn_fast.adaptation.learned import LearnedAdaptation
 from mabn_fast.adaptation.outcome import Adaptation
 from mabn_fast.nn.norms import Norms
 
 
 @torch.no_grad()
-def adapt(norms: Norms, batches: Iterable[Tensor]) -> Adaptation:
+def adapt(norms: Norms, batches: Iterable[Tensor], learned: LearnedAdaptation | None = None) -> Adaptation:
     """The blend if the guard advises it, or else the model's own gamma and beta."""
     own = norms.table() if norms else torch.empty(2, 0)
     own = own.to(torch.promote_types(own.dtype, torch.float32))
-    if not any(norm.stored for norm in norms):
+    if learned is None and not any(norm.stored for norm in norms):
         return Adaptation(own, "unneeded", "The model has no batch statistics, so there is nothing to adapt.")
     guard = Guard(norms)
-    table = blended_table(norms, guard.watch(batches)).to(own.dtype)
-    advice, reason = guard.verdict()
+    table = (learned.blend if learned else blended_table)(norms, guard.watch(batches)).to(own.dtype)
+    advice, reason = guard.verdict(trained=learned is not None)
+    if advice == "use" and learned and learned.steps:
+        images = guard.alike()
+        table = learned.steps(norms, table[None], images, table.new_full((1,), len(images)))[0]
     if advice == "use" and not table.isfinite().all():
         advice, reason = "unusable", "The model's activations overflow on some of these images."
     return Adaptation(table if advice == "use" else own, advice, reason)

@@ -62,6 +62,10 @@ class Guard:
                     del self._sample[KEPT:]
             yield images
 
+    def alike(self) -> Tensor:
+        """The images of the sample that have the first one's shape, as a batch."""
+        return self.prepare(torch.stack([x for x in self._sample if x.shape == self._sample[0].shape]))
+
     def verdict(self, fewest: int = FEWEST, trained: bool = False) -> tuple[Advice, str]:
         if objection := self.screening.objection(fewest):
             return "unusable", objection

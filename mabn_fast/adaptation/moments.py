@@ -7,14 +7,19 @@ from mabn_fast.adaptation.statistics import pool
 from mabn_fast.functional.statistics import domain_statistics
 from mabn_fast.nn.norms import Norm
 
+TINY = 1e-12  # in place of a zero that would make a gradient NaN
+
 
 class Moments:
     """Each image has a mean and a deviation in each channel. These are their average and their variance.
 
     The units are the stored statistics', so the training images together have mean 0 and variance 1.
+
+    With `distinct`, it follows D domains at once: a batch holds each one's images in turn, of which those
+    shares [D] aren't repeats. A channel's values are then [D, C], and the layer's [D, 1].
     """
 
-    def __init__(self, norm: Norm) -> None:
+    def __init__(self, norm: Norm, distinct: Tensor | None = None) -> None:
         assert norm.stored
         stored = torch.stack(norm.stored)
         stored = stored.to(torch.promote_types(stored.dtype, torch.float32))
@@ -23,22 +28,28 @@ class Moments:
         # A channel that was constant in training has no deviation to measure by: any stir would look huge.
         live = (stored[1] > norm.eps).to(stored.dtype)
         self._shares = live / live.sum().clamp(min=1)
-        self.count = 0
-        self.average, self.scatter = torch.zeros_like(stored), torch.zeros_like(stored)
+        self._domains = () if distinct is None else distinct.shape
+        self._distinct = stored.new_ones(()) if distinct is None else distinct[:, None].to(stored.dtype)
+        self._seen = 0
+        self.average = self.scatter = stored.new_zeros(2, *self._domains, stored.shape[1])
 
     def add(self, x: Tensor) -> None:
         """Pool a batch [N, C, ...] with those before it. Every image weighs the same."""
         mean, var = domain_statistics(x, torch.arange(len(x), device=x.device), len(x))
-        images = torch.stack([mean - self.origin, var.sqrt()], dim=1) / self.unit
-        scatter, average = torch.var_mean(images, 0, correction=0)
-        self.count += len(x)
-        self.average, self.scatter = pool(
-            (self.average, self.scatter), (average, scatter), len(x) / self.count
-        )
+        deviation = var.clamp(min=TINY**2).sqrt()
+        images = (torch.stack([mean - self.origin, deviation]) / self.unit).unflatten(1, (*self._domains, -1))
+        scatter, average = torch.var_mean(images, -2, correction=0)
+        self._seen += images.shape[-2]
+        share = images.shape[-2] / self._seen
+        self.average, self.scatter = pool((self.average, self.scatter), (average, scatter), share)
 
     def over_channels(self, values: Tensor) -> Tensor:
         """The average over the last axis, without the dead channels."""
-        return (values * self._shares).sum(-1)
+        return (values * self._shares).sum(-1, keepdim=bool(self._domains))
+
+    @property
+    def count(self) -> Tensor:
+        return self._seen * self._distinct
 
     @property
     def mean(self) -> Tensor:
@@ -52,7 +63,7 @@ class Moments:
     @property
     def _noise(self) -> Tensor:
         """[2]: the squared errors that sampling leaves in the average mean and deviation."""
-        return self.over_channels(self.scatter) / max(self.count - 1, 1)
+        return self.over_channels(self.scatter) / (self.count - 1).clamp(min=1)
 
     @property
     def mean_gap(self) -> Tensor:

@@ -10,6 +10,7 @@ DEMO: dict[str, Any] = {
     "joint_steps": 1500,
     "head_hidden": 512,
     "head_output": 64,
+    "adaptation": "learned",
 }
 
 # The rates and epochs of the MABN paper are the settings' own defaults.

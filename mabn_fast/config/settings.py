@@ -229,6 +229,8 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
         asked.get("backbone") == "small" and base.get("backbone") != "small"
     ):  # a preset's weights can't fit it
         base = base | {"weights": "none"}
+    if "blend" in asked or ("back_off" in asked and not stored):  # the light form's flags choose it
+        asked.setdefault("adaptation", "light")
     if "." in asked.get("backbone", "") and not stored:  # timm's name for a model with its weights
         base = base | {"weights": f"timm/{asked['backbone'].removeprefix('timm/')}"}
     values = base | asked
@@ -259,11 +261,12 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
 
 def with_defaults(values: Values) -> Values:
     """Fill in the defaults that depend on other settings."""
+    kind = METHODS.get(values["method"], Method)
     defaults = {
         "image_size": 64 if values["backbone"] == "small" else 224,
         "joint_lr": 2e-3 if values["weights"] == "none" else 1e-4,
         **{"joint_epochs": 20, "meta_epochs": 10, "schedule": "cosine", "tent": "off", "adabn": False},
-        **METHODS.get(values["method"], Method).defaults,
+        **kind.form_for(kind.options_from(values)).defaults,
     }
     asked = {name for name, value in values.items() if value is not None}
     asked |= {name.replace("_epochs", "_steps") for name in asked}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mabn_fast.data import augment
+from mabn_fast.data.episodes import EPISODE_NOISE, Episodes, episodes
 from mabn_fast.data.preprocessing import Preprocessing, normalise, to_float
 
 # Each use has its own columns of an image's noise, so no two are correlated. Moving or adding a column
@@ -102,6 +103,12 @@ class Batch:
             self._pixels(), self._noise("style"), strength, self.preprocessing.photometric
         )
         return self.keeping(images=pixels)
+
+    def as_episodes(self, support: int, strength: float) -> Episodes:
+        """Each group under one simulated shift, with a support set of any size up to `support`."""
+        noise = self.uniform(EPISODE_NOISE)[:: self.size]
+        first, counts, rest = episodes(self.tensors["images"], noise, support, strength)
+        return Episodes(normalise(first, self.preprocessing), counts, normalise(rest, self.preprocessing))
 
     def uniform(self, count: int) -> Tensor:
         """[groups * size, count] numbers in [0, 1) that no augmentation uses. The same at every call."""

@@ -15,7 +15,8 @@ _SHOTS = 150
 _SIZE = 32  # other sizes are resized from this as they are read
 
 
-def open_demo(size: int, flip: bool = False) -> Dataset:
+def open_demo(size: int, flip: bool = False, harshness: float = 1) -> Dataset:
+    """`harshness` multiplies every camera's stripes and noise, and divides its contrast."""
     from sklearn.datasets import load_digits  # slow to import, and only the demo needs it
 
     pixels, classes = load_digits(return_X_y=True)
@@ -32,7 +33,7 @@ def open_demo(size: int, flip: bool = False) -> Dataset:
         domain_of=rows // _SHOTS,
         splits=dict(zip(shots, rows.split([own.numel() for own in shots.values()]), strict=True)),
         preprocessing=Preprocessing(size, flip=flip),
-        read=InMemory(torch.cat([_photograph(ink[own], rng) for own in digits]), size),
+        read=InMemory(torch.cat([_photograph(ink[own], rng, harshness) for own in digits]), size),
     )
 
 
@@ -45,7 +46,7 @@ def choose_digits(rng: torch.Generator) -> dict[str, Tensor]:
     }
 
 
-def _photograph(ink: Tensor, rng: torch.Generator) -> Tensor:
+def _photograph(ink: Tensor, rng: torch.Generator, harshness: float) -> Tensor:
     """Ink [n, 8, 8] through one new random camera, as uint8 [n, 3, 32, 32]."""
 
     def uniform(low: float, high: float, *shape: int) -> Tensor:
@@ -64,12 +65,13 @@ def _photograph(ink: Tensor, rng: torch.Generator) -> Tensor:
     # Each camera has its own striped background and its own amount of noise.
     y, x = axis[:, None], axis[None, :]
     waves = uniform(-12, 12, 2)
-    strokes += log_uniform(0.03, 0.3) * torch.sin(waves[0] * x + waves[1] * y + uniform(0, 2 * math.pi))
-    strokes += log_uniform(0.05, 0.5) * uniform(-1, 1, len(ink), 1, _SIZE, _SIZE)
+    stripes = harshness * log_uniform(0.03, 0.3)
+    strokes += stripes * torch.sin(waves[0] * x + waves[1] * y + uniform(0, 2 * math.pi))
+    strokes += harshness * log_uniform(0.05, 0.5) * uniform(-1, 1, len(ink), 1, _SIZE, _SIZE)
 
     # Colour response: how paper and ink appear in each channel, then a vignette and a tone curve.
     paper = uniform(0.25, 1) * uniform(0.35, 1, 3, 1, 1)
-    contrast = log_uniform(0.18, 0.9) * uniform(-1, -0.2, 3, 1, 1)
+    contrast = log_uniform(0.18, 0.9) * uniform(-1, -0.2, 3, 1, 1) / harshness
     vignette = 1 - uniform(0, 0.25) * (x * x + y * y)
     scene = (contrast * strokes).add_(paper - 0.5 * contrast).mul_(vignette).clamp_(1e-4, 1)
     return scene.log_().mul_(log_uniform(0.6, 1.7)).exp_().mul_(255).round_().to(torch.uint8)

@@ -33,7 +33,8 @@ def training_batches(
     "domains" are positions among the train split's domains.
     `share(draw index, tensor)` picks this process's slice, before anything is decoded.
     """
-    samplers = [Sampler(dataset, draw) for draw in draws]
+    domains = dataset.by_domain("train").values()
+    samplers = [Sampler(domains, dataset.labels, draw, dataset.name) for draw in draws]
     sources = dataset.domain_of[dataset.splits["train"]].unique()
 
     def plan(step: int, index: int) -> tuple[Tensor, Tensor]:

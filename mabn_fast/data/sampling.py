@@ -1,13 +1,15 @@
 """Which rows make up a training step. Stateless: the caller seeds a generator for each step."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mabn_fast.data.dataset import Dataset
 from mabn_fast.errors import UserError
+
+CONCENTRATION = 0.2  # of the Dirichlet that a skewed mix follows: a few classes have most of the images
 
 
 @dataclass(frozen=True)
@@ -21,20 +23,21 @@ class Draw:
     False draws images uniformly from the whole pool."""
     support: int = 0
     """A group's first `support` images never recur in its rest. One-image domains are left out."""
+    skewed: float = 0.0
+    """The chance that a support set shows a skewed mix of classes. The rest of its group never does."""
 
 
 class Sampler:
-    def __init__(self, dataset: Dataset, draw: Draw) -> None:
-        self.draw = draw
+    def __init__(self, domains: Iterable[Tensor], labels: Tensor, draw: Draw, name: str) -> None:
+        """`domains` hold each one's rows. `labels` are every row's, and only a skewed draw reads them."""
+        self.draw, self.labels = draw, labels.numpy()
         self.disjoint = 0 < draw.support < draw.size
-        pools = [rows.numpy() for rows in dataset.by_domain("train").values()]
+        pools = [rows.numpy() for rows in domains]
         if not draw.by_domain:
             pools = [np.concatenate(pools)]
         self.pools = [pool for pool in pools if len(pool) > self.disjoint]
         if not self.pools:
-            raise UserError(
-                f"No source domain of {dataset.name} has two images, one to adapt on and one to score"
-            )
+            raise UserError(f"No source domain of {name} has two images, one to adapt on and one to score")
 
     def rows(self, rng: np.random.Generator) -> Tensor:
         """[groups, size]"""
@@ -52,4 +55,13 @@ class Sampler:
         if not self.disjoint:
             return np.resize(rows, size)
         cut = min(max(round(len(rows) * support / size), 1), len(rows) - 1)
-        return np.concatenate([np.resize(rows[:cut], support), np.resize(rows[cut:], size - support)])
+        first, rest = rows[:cut], rows[cut:]
+        if self.draw.skewed and rng.random() < self.draw.skewed:
+            first = self._skewed(np.setdiff1d(pool, rest), rng)
+        return np.concatenate([np.resize(first, support), np.resize(rest, size - support)])
+
+    def _skewed(self, pool: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """With replacement, as a class may have fewer images than its share."""
+        classes, members = np.unique(self.labels[pool], return_inverse=True)
+        weights = rng.dirichlet(np.full(len(classes), CONCENTRATION))[members]
+        return rng.choice(pool, self.draw.support, p=weights / weights.sum())

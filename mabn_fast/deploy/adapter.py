@@ -1,9 +1,10 @@
 """A model in use: adapting it to a site, and predicting."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, groupby, islice, repeat
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast.adaptation.logits import logits_of
+from mabn_fast.adaptation.steps import InnerLoss
+from mabn_fast.deploy import learning
+from mabn_fast.deploy.destination import check_destination
 from mabn_fast.deploy.inputs import draw, each_image
 from mabn_fast.deploy.modes import own_modes
 from mabn_fast.deploy.outputs import joined, tensors_in
@@ -26,12 +30,18 @@ class Adapter:
     """Adapts any model to a site, from unlabeled images. It works on a copy of the model, in eval mode.
 
     `preprocess` turns a PIL image into a tensor, so that files work too, and `classes` names the outputs.
+    `learned` is a file that `save` wrote, and `inner_loss` the one that it was fitted with, if any.
     `images` are paths, bytes, PIL images, arrays or tensors: one, or a list, a dataset or a loader of them.
     `site` is one site, or a list with one site or None for each image. Threads may share an adapter.
     """
 
     def __init__(
-        self, model: nn.Module, preprocess: Preprocess | None = None, classes: Iterable[str] | None = None
+        self,
+        model: nn.Module,
+        preprocess: Preprocess | None = None,
+        classes: Iterable[str] | None = None,
+        learned: str | Path | None = None,
+        inner_loss: InnerLoss | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise UserError(
@@ -50,6 +60,7 @@ class Adapter:
             self._serve(
                 AnyModule(_own_copy(model), preprocess, [] if classes is None else [*classes], "the model")
             )
+            learning.restore(self.served, learned, inner_loss)
 
     @classmethod
     def serving(cls, served: Served) -> Self:
@@ -105,6 +116,57 @@ class Adapter:
         self._require_finite(tensors, "Adapting {} gave")
         tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
         return Site(tensors, self.served.identity, support, advice, reason, method)
+
+    def fit(
+        self,
+        dataset: Any,
+        steps: int = 200,
+        *,
+        loss: Callable[[Any, Any], Tensor] | None = None,
+        inner_loss: InnerLoss | None = None,
+        method: str | None = None,
+        support: int = 24,
+        query: int = 12,
+        domains: int = 1,
+        shift: float = 1.0,
+        seed: int = 0,
+        bf16: bool = False,
+        checkpoint: str | Path | None = None,
+        graphs: bool = True,
+        progress: bool = True,
+    ) -> Self:
+        """Meta-train, afresh, how this adapter adapts. The model's weights stay as they are.
+
+        The items of `dataset` are source images, (image, target) or (image, target, domain). Each step shifts
+        `domains` groups of them, adapts to `support` images of each, and scores `query` others by
+        `loss(outputs, targets)`. Without targets, those are the model's outputs before the shift.
+        `inner_loss(outputs)` adds a gradient step to adapting. An interrupted fit goes on from `checkpoint`.
+        """
+        from mabn_fast.deploy.fitting import Fitting  # adapting loads no progress bar or sampler
+        from mabn_fast.deploy.sources import Sources
+
+        served = self.served
+        for name, value in {"steps": steps, "support": support, "query": query, "domains": domains}.items():
+            check_count(name, value, unit="")
+        if not (isinstance(shift, Real) and 0 <= float(shift) <= 10):
+            raise UserError(f"shift must be a number from 0 to 10, but is {shift!r}.")
+        if not (isinstance(seed, Integral) and int(seed) >= 0):
+            raise UserError(f"seed must be a whole number, and not negative, but is {seed!r}.")
+        if loss is not None and not callable(loss):
+            raise UserError(f"loss must be a function of outputs and targets, not a {type(loss).__name__}.")
+        path = None if checkpoint is None else check_destination(checkpoint, served.files)
+        with own_modes(), served.borrowed() as model:
+            learned = learning.untrained(served, method, inner_loss)
+            sources = Sources(dataset, served.reader, partial(served.batches, size=2**31), seed)
+            fitting = Fitting(learned, served.norms(model), sources, loss, domains, support, query, shift)
+            fitting.run(f"fit-{served.identity[:8]}", steps, seed, bf16, path, graphs, quiet=not progress)
+        served.learned = learned
+        return self
+
+    def save(self, path: str | Path) -> None:
+        """What `fit` has learned, for `Adapter(model, learned=path)`. It holds none of the model."""
+        with own_modes():
+            learning.save(self.served, path)
 
     def load_site(self, path: str | Path) -> Site:
         site = Site.load(path)
@@ -201,9 +263,9 @@ class Adapter:
             raise UserError(f"{subject.format(self.served.name)} NaN or infinity. {self.served.overflow}")
 
 
-def check_count(name: str, value: Any) -> int:
+def check_count(name: str, value: Any, unit: str = " of images") -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
-        raise UserError(f"{name} must be a whole number of images, at least 1, but is {value!r}.")
+        raise UserError(f"{name} must be a whole number{unit}, at least 1, but is {value!r}.")
     return int(value)
 
 

@@ -39,7 +39,7 @@ class Samples(Sequence[OneImage]):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        return _of_sample(self.items[index], self.reader)
+        return of_sample(self.items[index], self.reader)
 
 
 def each_image(images: Any, reader: Reader) -> Iterable[OneImage]:
@@ -75,11 +75,11 @@ def draw(images: Iterable[Item], count: int | None, seed: int) -> Iterable[Item]
     return [image for _, image in sorted(kept.values())]
 
 
-def _of_sample(sample: Any, reader: Reader) -> OneImage:
+def of_sample(sample: Any, reader: Reader) -> OneImage:
     if isinstance(sample, Mapping):
-        return _of_sample(_entry(sample), reader)
+        return of_sample(_entry(sample), reader)
     if isinstance(sample, tuple | list) and sample:
-        return _of_sample(sample[0], reader)
+        return of_sample(sample[0], reader)
     if isinstance(sample, str | os.PathLike):
         return os.path.expanduser(sample)
     if isinstance(sample, bytes | bytearray | memoryview):
@@ -113,7 +113,7 @@ def _of_anything(item: Any, reader: Reader) -> Iterable[OneImage]:
     if _is_array(item) and not _is_one(item, reader):
         return Samples(item, reader)
     if not isinstance(item, tuple | list):
-        return [_of_sample(item, reader)]
+        return [of_sample(item, reader)]
     if not item or not _is_one(item[0], reader):
         return _of_batch(item, reader, is_stock=bool(item) and _is_array(item[0]))
     if not all(_may_be_image(other, item[0], reader) for other in item[1:]):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast.adaptation import adabn, default, guard, tent
+from mabn_fast.adaptation.learned import LearnedAdaptation
 from mabn_fast.adaptation.outcome import Advice
 from mabn_fast.deploy.readers import ModelReader, Preprocess, Reader
 from mabn_fast.engine.storage import checksum
@@ -34,6 +35,7 @@ class Served:
 
     support: int | None = None  # how many images to draw, if not all
     files: Sequence[Path] = ()  # those that it came from, which no output may overwrite
+    learned: LearnedAdaptation | None = None  # by `fit`, in place of the default
     seed, batch_size = 0, 32
     overflow = "Its inputs may not be scaled as in training, or its precision may be too low."
 
@@ -64,6 +66,11 @@ class Served:
     def norms(self, model: Any) -> Norms:
         return Norms.every(model)
 
+    def norms_to_fit(self) -> Norms:
+        if not (norms := self.norms(self.model)):
+            raise UserError(f"There is nothing to fit: {self.name} has no norm with a gamma and beta.")
+        return norms
+
     def batches(self, images: Iterable[Tensor], size: int) -> Iterator[Tensor]:
         """As the model takes them. Images of different shapes go in different batches."""
         like = self._like
@@ -75,7 +82,7 @@ class Served:
     def adapt(self, model: Any, images: Iterable[Tensor], size: int, method: str | None) -> Advised:
         norms, batches = self.norms(model), self.batches(images, size)
         if method is None:
-            table, advice, reason = default.adapt(norms, batches)
+            table, advice, reason = default.adapt(norms, batches, self.learned)
             return {"table": table}, advice, reason
         if method not in BASELINES:
             raise UserError(

@@ -44,11 +44,16 @@ class TrainedRun(Served):
     def norms(self, model: Method) -> Norms:
         return _norms(model.network)
 
+    def norms_to_fit(self) -> Norms:
+        self.require_plain("can't be fitted")
+        return super().norms_to_fit()
+
     def batches(self, images: Iterable[Tensor], size: int) -> Iterator[Tensor]:
         return (normalise(pixels, self.preprocessing) for pixels in super().batches(images, size))
 
     def adapt(self, model: Method, images: Iterable[Tensor], size: int, method: str | None) -> Advised:
-        if not (model.adapts_on and method in (None, self.training.method)):
+        is_own = method == self.training.method or (method is None and self.learned is None)
+        if not (model.adapts_on and is_own):
             self.require_plain("makes no such sites")
             return super().adapt(model, images, size, method)
         pixels = torch.stack(list(images)).to(self._like.device)

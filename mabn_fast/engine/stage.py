@@ -1,5 +1,6 @@
 """What a method hands to the training loop."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -25,6 +26,8 @@ class Update:
     False: ranks split each group's images, and gradients are averaged."""
     after: Callable[[], None] | None = None
     """Runs after the optimiser, without gradients, as part of the captured step."""
+    clip: float | None = None
+    """The largest norm of the whole gradient, once it is added up over micro-batches and ranks."""
 
 
 @dataclass
@@ -50,3 +53,9 @@ class Stage:
     """Given the number of steps done, a factor on the learning rates of the next."""
     rate: str = "the learning rate"
     """What to lower if training diverges."""
+
+
+def cosine(steps: int, done: int) -> float:
+    """A `decay`, after a warm-up of a twentieth of the steps."""
+    warm_up = min((done + 1) / (0.05 * steps), 1)
+    return warm_up * (1 + math.cos(math.pi * done / steps)) / 2

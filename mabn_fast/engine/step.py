@@ -70,6 +70,9 @@ class Step:
         self._world.add_up(optimizer.flat)
         if not update.separable and self._world.size > 1:
             optimizer.flat /= self._world.size
+        if update.clip is not None:
+            gradient = optimizer.flat[:-1]
+            gradient /= (gradient.norm() / update.clip).clamp(min=1)
 
         optimizer.step()
         if update.after is not None:

@@ -32,13 +32,16 @@ class World:
 
     @classmethod
     @contextmanager
-    def start(cls, device: str = "auto") -> Iterator["World"]:
-        """Choose the device and, under torchrun, join the other processes."""
+    def start(cls, device: str | torch.device = "auto") -> Iterator["World"]:
+        """Choose the device and, under torchrun, join the other processes, unless the caller has."""
         size = int(os.environ.get("WORLD_SIZE", 1))
-        chosen = choose_device(device)
+        chosen = choose_device(device) if isinstance(device, str) else device
         on_gpu = chosen.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(chosen)
+        if dist.is_available() and dist.is_initialized():
+            yield cls(dist.get_rank(), dist.get_world_size(), chosen)
+            return
         if size == 1:
             yield cls(device=chosen)
             return

@@ -41,11 +41,13 @@ class Objective:
     size: int
     by_domain: bool = True  # each group is one domain
     support: int = 0  # a group's first images, which must not recur in its rest
+    skewed: float = 0.0  # the chance that those show a skewed mix of classes
     separable: bool = False  # the loss is a sum over independent groups
     training: bool = True  # the mode of the modules
     optimizer: Literal["adam", "sgd"] = "adam"
     weight_decay: float = 0.0
     after: Callable[[], None] | None = None
+    clip: float | None = None  # the largest norm of the gradient
 
 
 @dataclass
@@ -91,6 +93,11 @@ class Method(nn.Module):
         """This method's own, out of those of any methods."""
         kind = cls.option_type()
         return kind(**{each.name: values[each.name] for each in fields(kind) if each.name in values})
+
+    @classmethod
+    def form_for(cls, options: Any) -> type["Method"]:
+        """The class to build, where an option chooses among forms that share little."""
+        return cls
 
     @classmethod
     def check(cls, options: Any) -> None:

@@ -113,11 +113,34 @@ class PenaltyOptions(DomainOptions):
 @dataclass(frozen=True, kw_only=True)
 class MetaOptions(Options):
     meta_steps: int | None = option(
-        None, "Default: 80 for mabn-plus; otherwise as many as --meta-epochs takes.", "meta"
+        None, "Default: for mabn-plus 200, or 80 if light; otherwise what --meta-epochs takes.", "meta"
     )
     meta_epochs: float | None = option(None, "Default: 10.", "meta", between(0, 10**6))
     query: int = option(16, "Labelled images that score one adaptation.", "meta", COUNT, "memory")
     meta_batch: int = option(4, "Domains in a meta step, over all processes.", "meta", COUNT, "memory")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MabnPlusOptions(MetaOptions):
+    """Of both its forms."""
+
+    adaptation: Literal["light", "learned"] = option(
+        "light", "learned, the demo's choice, gains more from strong shifts and less from mild ones.", "meta"
+    )
+    restyle: float = option(
+        1.5, "Strength of the simulated shift in each episode; 0 for none.", "meta", risk="overflow"
+    )
+    gradient_steps: int = option(0, "learned: label-free steps after the blend.", "meta", between(0, 100))
+    blend: float = option(
+        0.85,
+        "light: the furthest that statistics move toward the support set's, before meta-training.",
+        "meta",
+        FRACTION,
+    )
+    blend_lr: float = option(
+        0.1, "The rate of the meta stage. learned takes 0.3 of it.", "meta", risk="overflow"
+    )
+    back_off: bool = option(True, "light: don't adapt to what the support set's classes explain.", "test")
 
 
 @dataclass(frozen=True, kw_only=True)

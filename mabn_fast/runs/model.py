@@ -59,7 +59,7 @@ class Blueprint:
         uses = kind.needs_batch_norm, scoring.adabn, scoring.sensitivity_steps, options.tent != "off"
         if any(uses) and not Norms.fused(network):
             raise UserError(f"{backbone} has no batch norm, which these settings would adapt.")
-        method = kind(network, Task(len(self.classes), self.sources), options)
+        method = kind.form_for(options)(network, Task(len(self.classes), self.sources), options)
         for parameter in method.parameters():
             if parameter.dim() == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)

@@ -5,9 +5,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from rich import progress
 from rich.console import Console
 from rich.table import Table
+
+from mabn_fast.engine.progress import progress_bar
 
 _MEANINGS = {
     "joint": "before meta-training",
@@ -24,22 +25,6 @@ _MEANINGS = {
 }
 
 
-class Bar:
-    def __init__(self, bars: progress.Progress, name: str, total: int) -> None:
-        self._bars, self._task = bars, bars.add_task(name, total=total, status="")
-        self._name, self._figures = name, dict[str, float]()
-
-    def advance(self, amount: int) -> None:
-        self._bars.advance(self._task, amount)
-
-    def show(self, record: dict[str, Any]) -> None:
-        self._figures |= {name: record[name] for name in ("loss", "val_score") if name in record}
-        status = "  ".join(f"{name} {value:.3f}" for name, value in self._figures.items())
-        self._bars.update(self._task, completed=record["step"], status=status)
-        if "val_score" in record and not self._bars.console.is_terminal:  # a log file shows no live bar
-            self._bars.console.print(f"{self._name} step {record['step']}: {status}")
-
-
 class Display:
     def __init__(self, quiet: bool = False) -> None:
         # No markup or emoji codes: names of files, classes and domains are the user's text.
@@ -50,21 +35,8 @@ class Display:
             self._console.print(line.encode(errors="backslashreplace").decode(), soft_wrap=True)
 
     @contextmanager
-    def _bar(self, name: str, total: int, transient: bool = False) -> Iterator[Bar]:
-        columns = (
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(20),
-            progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(elapsed_when_finished=True),
-            progress.TextColumn("{task.fields[status]}"),
-        )
-        hidden = transient and not self._console.is_terminal
-        with progress.Progress(*columns, console=self._console, transient=transient, disable=hidden) as bars:
-            yield Bar(bars, name, total)
-
-    @contextmanager
     def counter(self, name: str, total: int) -> Iterator[Callable[[int], None]]:
-        with self._bar(name, total, transient=True) as bar:
+        with progress_bar(self._console, name, total, transient=True) as bar:
             yield bar.advance
 
     @contextmanager
@@ -77,7 +49,7 @@ class Display:
                 writer.add_scalar(f"{name}/{figure}", record[figure], record["step"])
 
         with ExitStack() as stack:
-            bar = stack.enter_context(self._bar(name, steps))
+            bar = stack.enter_context(progress_bar(self._console, name, steps))
             writer: Any = None
             if board and not self._console.quiet:
                 from torch.utils.tensorboard import SummaryWriter

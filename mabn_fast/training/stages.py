@@ -40,7 +40,7 @@ def build_stage(
 ) -> engine.Stage:
     method, dataset, world = evaluator.method, evaluator.dataset, evaluator.world
     objectives, steps = plan.objectives, plan.steps or 0
-    draws = [Draw(each.groups, each.size, each.by_domain, support=each.support) for each in objectives]
+    draws = [Draw(each.groups, each.size, each.by_domain, each.support, each.skewed) for each in objectives]
     updates = {each: _update(each, method, dataset) for each in objectives}
 
     def batches(done: int) -> Iterator[list[engine.Tensors]]:
@@ -72,7 +72,7 @@ def build_stage(
         validate=validation if plan.validation else None,
         validate_every=math.ceil(steps / (validations or min(max(epochs, 4), 20))),
         halve_on_plateau=plan.schedule == "plateau",
-        decay=partial(_cosine, steps) if plan.schedule == "cosine" else None,
+        decay=partial(engine.cosine, steps) if plan.schedule == "cosine" else None,
         rate=likely_cause("overflow", method.options),
     )
 
@@ -82,10 +82,5 @@ def _update(objective: Objective, method: Method, dataset: Dataset) -> engine.Up
         method.train(objective.training)
         return objective.loss(Batch(tensors, dataset.preprocessing))
 
-    how = objective.optimizer, objective.weight_decay, objective.separable, objective.after
+    how = objective.optimizer, objective.weight_decay, objective.separable, objective.after, objective.clip
     return engine.Update(loss, [(objective.parameters, objective.lr)], *how)
-
-
-def _cosine(steps: int, done: int) -> float:
-    warm_up = min((done + 1) / (0.05 * steps), 1)
-    return warm_up * (1 + math.cos(math.pi * done / steps)) / 2

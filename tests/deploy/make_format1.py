@@ -22,12 +22,19 @@ from mabn_fast.runs.model import Blueprint
 from mabn_fast.training.arguments import parse_settings
 
 EXAMPLE = Path(__file__).resolve().parent / "format1"
-VARIANTS = ["mabn --auxiliary rotation", "erm --instance-norm", "invarnorm --instance-norm"]
+VARIANTS = [
+    "mabn --auxiliary rotation",
+    "erm --instance-norm",
+    "invarnorm --instance-norm",
+    "mabn-plus --adaptation learned",
+]
 
 
 def tensor_shapes(flags):
     """What a model file of this method holds, for 3 classes and 5 sources."""
     settings = parse_settings(f"{TINY} --head-hidden 16 --head-output 8 --method {flags}".split())
+    if "--adaptation" not in flags:  # as in the runs from before that setting
+        settings = settings.from_values({k: v for k, v in settings.values().items() if k != "adaptation"})
     method = Blueprint(settings, tuple("abc"), 5, Preprocessing(16)).build(pretrained=False)
     return {name: str(list(tensor.shape)) for name, tensor in method.state_dict().items()}
 

@@ -32,6 +32,17 @@ def with_input(stage, step, value):
     return replace(stage, batches=changed)
 
 
+@pytest.mark.parametrize("clip", [1e-3, 1e3])
+def test_the_whole_gradient_is_clipped_as_torch_does(checkpoint, clip):
+    model, stock = toy(0.0, torch.float64), toy(0.0, torch.float64)
+    update = replace(meta_update(model), weight_decay=0, clip=clip)
+    run(stage_of(model, [update], steps=1), checkpoint, micro_batch=1)
+    stock.meta_loss(batch_at(0, dtype=torch.float64)).backward()
+    torch.nn.utils.clip_grad_norm_(stock.norm.parameters(), clip)
+    torch.optim.SGD(stock.norm.parameters(), 0.05).step()
+    torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=1e-8)
+
+
 @pytest.mark.parametrize("micro_batch", [None, 1, 2, 5])
 def test_training_equals_a_stock_pytorch_loop(checkpoint, micro_batch):
     model, stock = toy(0.0, torch.float64), toy(0.0, torch.float64)

@@ -49,6 +49,11 @@ def test_two_processes_equal_one(job, tmp_path, case):
     assert_close(job.found[0][case], two_ranks.fit(World(), tmp_path / "run", **two_ranks.CASES[case]))
 
 
+def test_two_processes_fit_an_adapter_as_one(job):
+    assert_identical(job.found[0]["adapter"], job.found[1]["adapter"])
+    torch.testing.assert_close(job.found[0]["adapter"], two_ranks.fitted_adapter())
+
+
 def test_results_and_errors_reach_every_rank(job):
     for rank, found in enumerate(job.found):
         assert found["gather"] == ["rank 0", "rank 1"]

@@ -10,6 +10,7 @@ import torch
 from replay import cpu_graphs
 from toy_stage import meta_update, run, stage_of, toy
 
+from mabn_fast import Adapter
 from mabn_fast.engine import Interrupted, Update, World
 from mabn_fast.errors import UserError
 
@@ -31,6 +32,13 @@ def fit(world, path, separable=True, groups=3, **options):
     return model.state_dict(), history
 
 
+def fitted_adapter():
+    """It joins the job that it finds."""
+    model, images = toy(0.0, torch.float64), torch.randn(10, 2, 6, 6)
+    adapter = Adapter(model).fit(images, 3, support=4, query=2, domains=3, progress=False)
+    return adapter.served.learned.state_dict()
+
+
 def outcome(fn):
     try:
         return fn()
@@ -47,6 +55,7 @@ def main(folder, world):
         return lambda record: world.rank == 1 and record == {"step": 3} and signal.raise_signal(number)
 
     found = {name: fit(world, folder / name, **options) for name, options in CASES.items()}
+    found["adapter"] = fitted_adapter()
     found["gather"] = world.gather(f"rank {world.rank}")
     found["on_main"] = [world.on_main(os.getpid) == os.getpid(), outcome(lambda: world.on_main(refuse))]
 

@@ -49,7 +49,9 @@ def assert_same_run(actual, expected):
     assert actual[1] == expected[1], (actual[1], expected[1])
 
 
-@pytest.mark.parametrize("flags", ["mabn --precision bf16", "mabn-plus --micro-batch 1"])
+@pytest.mark.parametrize(
+    "flags", ["mabn --precision bf16", "mabn-plus --micro-batch 1", "mabn-plus --adaptation learned"]
+)
 def test_graphed_eager_and_resumed_runs_are_identical(data, tmp_path, flags):
     flags = f"--method {flags} --device cuda"
     with simulated_gpu() as gpu:

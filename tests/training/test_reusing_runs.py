@@ -24,7 +24,7 @@ from mabn_fast.train import main
 from mabn_fast.training.arguments import parse_settings
 
 
-@pytest.mark.parametrize("method", ["mabn", "mabn-plus"])
+@pytest.mark.parametrize("method", ["mabn", "mabn-plus", "mabn-plus --adaptation learned --gradient-steps 1"])
 def test_a_reused_joint_stage_gives_the_run_that_training_it_again_would(trained, tmp_path, method):
     source = trained(f"--method {method}")
     train(tmp_path, "--reuse-joint", source, "--meta-steps 3")
@@ -35,7 +35,7 @@ def test_a_reused_joint_stage_gives_the_run_that_training_it_again_would(trained
 @pytest.mark.parametrize("method", ["mabn", "mabn-plus"])
 def test_a_reused_joint_stage_is_followed_by_the_default_meta_stage(trained, method):
     reusing = parse_settings(["--reuse-joint", str(trained("--method mabn")), "--method", method])
-    fresh = parse_settings(["--method", method])
+    fresh = parse_settings(["--data", "any", "--method", method])
     assert all(reusing.values()[name] == fresh.values()[name] for name in ("meta_steps", "meta_epochs"))
 
 

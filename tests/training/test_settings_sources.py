@@ -57,6 +57,27 @@ def test_epochs_become_steps(trained, tmp_path):
     assert settings_of(tmp_path)["meta_steps"] == -(-2 * results["train_images"] // 16) == 5
 
 
+@pytest.mark.parametrize(
+    ("flags", "form", "steps"),
+    [
+        ("", "learned", 200),
+        ("--no-back-off", "light", 80),
+        ("--blend 0.5", "light", 80),
+        ("--data a", "light", 80),
+    ],
+)
+def test_only_the_demo_chooses_the_learned_form_and_the_light_ones_flags_undo_that(flags, form, steps):
+    assert (parse(flags).adaptation, parse(flags).meta_steps) == (form, steps)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--adaptation learned --blend 0.5", "--adaptation light --gradient-steps 1"]
+)
+def test_a_flag_of_the_other_form_is_refused(flags):
+    with pytest.raises(UserError, match="suits only --adaptation"):
+        parse(flags)
+
+
 def test_a_presets_weights_and_penalty_follow_the_backbone_and_the_method():
     assert parse("--dataset iwildcam").weights == "IMAGENET1K_V1"
     settings = parse("--dataset iwildcam --backbone small --method coral")

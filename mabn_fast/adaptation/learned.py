@@ -1,0 +1,95 @@
+"""The blend with a meta-learned correction, and then any gradient steps. Untrained, it is the blend.
+
+    correction = evidence * tanh(sum of coefficient * finding + up @ down @ (mean, log deviation))
+
+It is added to the log of each channel's output deviation, and to its output mean. The findings are what the
+blend has done to the channel, what it has left, how much the images differ there, and 1. The second term lets
+a layer's channels inform each other. `evidence` is near 0 where the images show no shift.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from mabn_fast.adaptation.blend import blended, one_pass
+from mabn_fast.adaptation.moments import Moments
+from mabn_fast.adaptation.steps import GradientSteps, InnerLoss
+from mabn_fast.nn.norms import Norms, Pair
+
+RATE = 0.015  # Adam's, for one episode a step. It grows with the root of their number
+CLIP = 1.0  # the largest norm of the episodes' mean gradient
+FINDINGS, RANK = 8, 16
+# Adam moves every parameter about as far. Those of one channel see little signal, so they count for less.
+CHANNEL_PACE, MIXING_PACE = 0.3, 0.3
+
+
+class LearnedAdaptation(nn.Module):
+    """It holds what is learned, and none of the model: each call takes the norms."""
+
+    def __init__(
+        self, norms: Norms, steps: int = 0, inner_loss: InnerLoss | None = None, rank: int = RANK
+    ) -> None:
+        super().__init__()
+        draw = torch.Generator().manual_seed(0)
+        self.corrections = nn.ModuleDict(
+            {str(i): Correction(norm.width, rank, draw) for i, norm in enumerate(norms) if norm.stored}
+        )
+        self.steps = GradientSteps(norms, steps, inner_loss) if steps else None
+
+    def forward(self, norms: Norms, images: Tensor, counts: Tensor) -> Tensor:
+        """[D, 2, channels], with fixed shapes and no host sync.
+
+        `images` are each domain's in turn. Domain d has `counts[d]` that differ, repeated to fill its share.
+        """
+        tables = self.blend(norms, [images] if self.corrections else [], counts * len(counts) / len(images))
+        return self.steps(norms, tables, images, counts) if self.steps else tables
+
+    def blend(self, norms: Norms, batches: Iterable[Tensor], distinct: Tensor | None = None) -> Tensor:
+        def rule(i: int, site: Moments, depth: float) -> Pair:
+            (gamma, beta), (scale, shift) = norms[i].affine, self.corrections[str(i)](site, depth)
+            return gamma * scale, beta + gamma * shift
+
+        return one_pass(norms, batches, rule, distinct)
+
+
+class Correction(nn.Module):
+    """One batch norm's."""
+
+    def __init__(self, channels: int, rank: int, draw: torch.Generator) -> None:
+        super().__init__()
+        self.of_layer = nn.Parameter(torch.zeros(FINDINGS, 2, 1))
+        self.of_channel = nn.Parameter(torch.zeros(FINDINGS, 2, channels))
+        self.down = nn.Parameter(torch.randn(2 * channels, rank, generator=draw))
+        self.up = nn.Parameter(torch.zeros(rank, 2 * channels))
+        self.log_threshold = nn.Parameter(torch.zeros(()))
+
+    def forward(self, site: Moments, depth: float) -> Pair:
+        """The scale and the shift of the normalised input."""
+        mean, log_deviation = site.mean, site.variance.log() / 2
+        scale, shift = blended((torch.ones_like(mean), torch.zeros_like(mean)), site, depth)
+        log_scale, mean_left = scale.log(), scale * mean + shift
+        log_left = log_deviation + log_scale
+        # asinh is linear near 0, and tames a channel that is far out.
+        moved = log_left.relu(), -(-log_left).relu(), log_scale, mean_left, mean - mean_left
+        findings = *moved, *(site.scatter / site.variance), torch.ones_like(mean)
+        coefficients = self.of_layer + CHANNEL_PACE * self.of_channel
+        own = (torch.stack(findings, -2).asinh().unsqueeze(-2) * coefficients).sum(-3)
+        with torch.autocast(mean.device.type, enabled=False):
+            layer = torch.cat([mean, log_deviation], -1).asinh()
+            mixed = layer @ self.down @ self.up * (MIXING_PACE / math.sqrt(len(self.down)))
+
+        distance = site.count * site.over_channels(mean.square() + log_deviation.expm1().square())
+        evidence = distance / (distance + self.log_threshold.exp())
+        to_log_scale, to_mean = (own + mixed.view_as(own)).tanh().unbind(-2)
+        scale = scale * (evidence * to_log_scale).exp()
+        return scale, mean_left + evidence * to_mean - scale * mean
+
+
+def tempered(cross_entropies: Tensor) -> Tensor:
+    """The same near 0, but at most 2, so that images which no adaptation can save don't drown the others.
+
+    It is the generalised cross-entropy of Zhang and Sabuncu (2018), with q = 1/2.
+    """
+    return -2 * (cross_entropies / -2).expm1()

@@ -1,0 +1,234 @@
+"""`Adapter.fit`, its file, and its mistakes."""
+
+import pickle
+import signal
+from copy import deepcopy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from replay import cpu_graphs
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.transforms.functional import to_tensor
+
+import mabn_fast
+from mabn_fast import Adapter
+from mabn_fast.errors import UserError
+
+SMALL = {"support": 4, "query": 3, "progress": False}
+
+
+def scenes(count):
+    """Smooth images, whose class is the channel that varies most, and their classes."""
+    labels = torch.arange(count) % 3
+    coarse = torch.randn(count, 3, 3, 3) * (0.3 + F.one_hot(labels, 3)[..., None, None])
+    return F.interpolate(coarse, 8, mode="bilinear"), labels
+
+
+def backbone():
+    layers = (
+        nn.Conv2d(3, 6, 1),
+        nn.BatchNorm2d(6),
+        nn.ReLU(),
+        nn.Conv2d(6, 6, 3, padding=1),
+        nn.BatchNorm2d(6),
+    )
+    return [*layers, nn.ReLU()]
+
+
+def classifier(outputs=3):
+    return nn.Sequential(*backbone(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, outputs)).eval()
+
+
+def fitted(model, dataset, steps=2, **options):
+    return Adapter(model).fit(dataset, steps, **SMALL | options)
+
+
+def state(adapter):
+    return adapter.served.learned.state_dict()
+
+
+def table(adapter, images):
+    site = adapter.adapt(images)
+    assert site.advice == "use"
+    return site.tensors["table"]
+
+
+def test_it_learns_what_the_blend_cannot_know():
+    """Each domain's targets follow its brightness, which the blend takes out."""
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
+    images = 0.3 * scenes(48)[0] + torch.tensor([-2.0, 2]).repeat(24)[:, None, None, None]
+    dataset = TensorDataset(images, images.mean((2, 3)) / 4, torch.arange(48) % 2)
+    site = 0.3 * scenes(16)[0] + 2
+
+    def error(adapter):
+        return F.mse_loss(adapter.outputs(site, adapter.adapt(site)), site.mean((2, 3)) / 4)
+
+    assert error(fitted(model, dataset, 40, domains=2, support=8, shift=0)) < 0.2 * error(Adapter(model))
+
+
+def test_it_changes_only_the_adaptation_and_the_file_restores_that(tmp_path, capsys):
+    model, (images, labels) = classifier(), scenes(12)
+    before, site, random = deepcopy(model.state_dict()), images / 4 + 1, torch.get_rng_state()
+    adapter = fitted(model, TensorDataset(images, labels), method="blend+step", progress=True)
+    assert "2/2" in capsys.readouterr().err and torch.get_rng_state().equal(random)
+    for unchanged in model, adapter.folded():
+        assert_close(unchanged.state_dict(), before, rtol=0, atol=0)
+    assert all(p.requires_grad and p.grad is None for p in model.parameters())
+    assert not torch.allclose(table(adapter, site), table(Adapter(model), site), atol=1e-3)
+
+    adapter.save(path := tmp_path / "learned.safetensors")
+    for restored in Adapter(model, learned=path), pickle.loads(pickle.dumps(adapter)):
+        assert table(restored, site).equal(table(adapter, site))
+    with pytest.raises(UserError, match="other weights"):
+        Adapter(classifier(), learned=path)
+    with pytest.raises(UserError, match="takes none"):
+        Adapter(model, learned=path, inner_loss=torch.sum)
+
+
+def test_every_form_of_the_same_items_learns_the_same():
+    model, (images, labels) = classifier(), scenes(12)
+    pairs = [*zip(images, labels.tolist(), strict=True)]
+    expected = state(fitted(model, pairs))
+    named = [{"image": image.numpy(), "label": label, "domain": "a"} for image, label in pairs]
+    for form in DataLoader(TensorDataset(images, labels), 5, shuffle=True), iter(pairs), named:
+        assert_close(state(fitted(model, form)), expected, rtol=0, atol=0)
+    unlabeled = state(fitted(model, images))
+    assert_close(state(fitted(model, [(image, None, 7) for image in images])), unlabeled, rtol=0, atol=0)
+    assert not unlabeled["corrections.0.up"].equal(expected["corrections.0.up"])
+
+
+def test_a_folder_needs_no_labels(tmp_path):
+    for number, image in enumerate(scenes(6)[0]):
+        Image.fromarray(image.sigmoid().mul(255).byte().permute(1, 2, 0).numpy()).save(
+            tmp_path / f"{number}.png"
+        )
+    assert state(Adapter(classifier(), to_tensor).fit(tmp_path, 3, **SMALL))["corrections.0.up"].any()
+
+
+def test_a_loss_sees_one_domain_and_domains_share_a_pass_where_they_can():
+    class Listing(nn.Sequential):
+        """As a detector, it returns an entry an image."""
+
+        def forward(self, images):
+            return [*super().forward(images)]
+
+    model, (images, _) = classifier().double(), scenes(16)
+    dataset = [(image, {"site": n % 2, "value": n / 16}, f"site {n % 2}") for n, image in enumerate(images)]
+    passes = []
+    model[0].register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
+
+    def loss(outputs, targets):
+        assert len(outputs) == 3 and len(targets["site"].unique()) == 1
+        return (torch.stack([*outputs])[:, 0] - targets["value"]).square()
+
+    together = state(fitted(model, dataset, loss=loss, domains=2))
+    assert passes[-2:] == [8, 6]
+    assert_close(state(fitted(Listing(*model), dataset, loss=loss, domains=2)), together)
+    assert passes[-2:] == [4, 3]
+
+
+def test_masks_with_void_labels_and_half_precision():
+    images, model = scenes(8)[0], nn.Sequential(*backbone(), nn.Conv2d(6, 3, 1)).eval().bfloat16()
+    masks = images.argmax(1).byte().masked_fill(images[:, 0] > 0.5, 255)
+    assert state(fitted(model, TensorDataset(images, masks)))["corrections.0.up"].any()
+
+
+def test_bf16_is_for_fitting_alone():
+    model, images, seen = classifier(), scenes(12)[0], []
+    model[3].register_forward_hook(lambda _, __, outputs: seen.append(outputs.dtype))
+    adapter = fitted(model, images, bf16=True)
+    assert seen[-1] == torch.bfloat16 and state(adapter)["corrections.0.up"].any()
+    assert table(adapter, images / 4 + 1).dtype == seen[-1] == torch.float32
+
+
+def test_a_transformer_learns_a_step_on_the_users_inner_loss(tmp_path):
+    block = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Flatten(1, 2), block, nn.Flatten(), nn.Linear(512, 2))
+    images = scenes(10)[0]
+    adapter = fitted(model, images, inner_loss=torch.square)
+    assert state(adapter)["steps.log_rates"].any()
+    assert adapter.outputs(images, adapter.adapt(images)).norm() < adapter.outputs(images).norm()
+    adapter.save(path := tmp_path / "learned.safetensors")
+    assert table(Adapter(model, learned=path, inner_loss=torch.square), images).equal(table(adapter, images))
+    with pytest.raises(UserError, match="Pass it again"):
+        Adapter(model, learned=path)
+
+
+def test_graphed_and_resumed_fits_are_the_plain_one(tmp_path):
+    model, dataset, calls = classifier(), TensorDataset(*scenes(12)), []
+    options = {"steps": 3, "domains": 2, "method": "blend+step"}
+    expected = state(fitted(model, dataset, **options))
+    with cpu_graphs() as graphs:
+        assert_close(state(fitted(model, dataset, **options)), expected, rtol=0, atol=0)
+    assert [graph.replays for graph in graphs] == [3]
+
+    def interrupt(*_):
+        calls.append(None)
+        if len(calls) == 2:  # the first step's first pass
+            signal.raise_signal(signal.SIGINT)
+
+    model[-1].register_forward_pre_hook(interrupt)
+    adapter, options["checkpoint"] = Adapter(model), tmp_path / "checkpoint"
+    with pytest.raises(KeyboardInterrupt):
+        adapter.fit(dataset, **SMALL | options)
+    assert adapter.served.learned is None and len(calls) == 1 + 3
+    assert_close(state(adapter.fit(dataset, **SMALL | options)), expected, rtol=0, atol=0)
+    assert len(calls) == 2 + 3 * 3 and not options["checkpoint"].exists()
+
+
+IMAGES, LABELS = scenes(6)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "message"),
+    [
+        (IMAGES[:3], {}, "at least 4 images"),
+        (None, {}, "not a NoneType"),
+        ((IMAGES, LABELS), {}, "TensorDataset"),
+        ([(IMAGES[0], 0, 0, 0)] * 4, {}, "not 4 things"),
+        ([*IMAGES, (IMAGES[0], 1)], {}, "some have none"),
+        ([(image, "cat") for image in IMAGES], {}, "by its index"),
+        ([(image, torch.zeros(n + 1)) for n, image in enumerate(IMAGES)], {}, "targets of one shape"),
+        ([image[:, : 3 + n] for n, image in enumerate(IMAGES)], {}, "images of one shape"),
+        (IMAGES.long(), {}, "fit shifts its images"),
+        (TensorDataset(IMAGES, LABELS + 1), {}, "from 1 to 3, for 3 outputs"),
+        (TensorDataset(IMAGES, LABELS.float()), {}, "No usual loss"),
+        (TensorDataset(IMAGES, LABELS, torch.arange(6)), {}, "has two images"),
+        (IMAGES, {"steps": 0}, "steps must be"),
+        (IMAGES, {"shift": -1}, "shift must be"),
+        (IMAGES, {"seed": 0.5}, "seed must be"),
+        (IMAGES, {"method": "tent"}, "Unknown method"),
+        (IMAGES, {"method": "blend", "inner_loss": torch.sum}, "takes no inner_loss"),
+        (IMAGES, {"loss": "mse"}, "loss must be a function"),
+        (IMAGES, {"loss": lambda outputs, _: outputs.detach()}, "has a gradient"),
+        (IMAGES, {"loss": lambda outputs, _: outputs * torch.nan}, "The loss is nan"),
+        (IMAGES, {"inner_loss": lambda outputs: 0.0}, "inner loss must be"),
+    ],
+)
+def test_a_mistake_is_named(dataset, options, message):
+    with pytest.raises(UserError, match=message):
+        fitted(classifier(), dataset, **options)
+
+
+def test_what_cannot_be_fitted_or_saved_is_named(tmp_path):
+    with pytest.raises(UserError, match="no norm"):
+        fitted(nn.Conv2d(3, 3, 1), IMAGES)
+    with pytest.raises(UserError, match="need an inner_loss"):
+        fitted(classifier(1), IMAGES, method="blend+step")
+    with pytest.raises(UserError, match="Call fit"):
+        Adapter(classifier()).save(tmp_path / "learned.safetensors")
+
+
+def test_a_run_adapts_as_it_was_fitted_unless_its_method_is_named(trained, tmp_path):
+    run = trained()
+    adapter, images = mabn_fast.load(run, "cpu"), F.interpolate(scenes(12)[0], 16, mode="bilinear").sigmoid()
+    own = adapter.adapt(images, 12, "mabn-plus").tensors["table"]
+    adapter.fit(images, 2, **SMALL).save(tmp_path / "learned")
+    assert adapter.adapt(images, 12, "mabn-plus").tensors["table"].equal(own)
+    learned = adapter.adapt(images, 12).tensors["table"]
+    assert not learned.equal(own)
+    assert mabn_fast.load(run, "cpu", tmp_path / "learned").adapt(images, 12).tensors["table"].equal(learned)
