@@ -31,7 +31,7 @@ def _adapt(
         images: Folders, image files, manifests, or .txt files with one path a line.
         out: The site file to write, such as site.safetensors.
         support: The most images to draw. Default: a run's own --support, or 128.
-        method: adabn, tent or a run's own. It is applied whatever the advice.
+        method: adabn, tent, eata, sar, cotta or a run's own. It is applied whatever the advice.
         device: auto, cpu, cuda or cuda:N.
     """
     adapter = load(model, device)

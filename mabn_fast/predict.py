@@ -41,7 +41,7 @@ def _predict(
         site: A file that adapt wrote. Without it or --each-site, the model is unadapted.
         each_site: Adapt each subfolder, or domain of a manifest, to itself. Adds the columns site,advice.
         support: With --each-site, the most images to adapt to. Default: a run's own --support, or 128.
-        method: With --each-site, adabn, tent or a run's own. It is applied whatever the advice.
+        method: With --each-site, adabn, tent, eata, sar, cotta or a run's own, whatever the advice.
         device: auto, cpu, cuda or cuda:N.
     """
     if not images:

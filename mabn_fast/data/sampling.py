@@ -25,6 +25,8 @@ class Draw:
     """A group's first `support` images never recur in its rest. One-image domains are left out."""
     skewed: float = 0.0
     """The chance that a support set shows a skewed mix of classes. The rest of its group never does."""
+    pools: tuple[tuple[int, ...], ...] = ()
+    """Sets of domains, by their positions, which take the place of the domains."""
 
 
 class Sampler:
@@ -33,6 +35,8 @@ class Sampler:
         self.draw, self.labels = draw, labels.numpy()
         self.disjoint = 0 < draw.support < draw.size
         pools = [rows.numpy() for rows in domains]
+        if draw.pools:
+            pools = [np.concatenate([pools[domain] for domain in own]) for own in draw.pools]
         if not draw.by_domain:
             pools = [np.concatenate(pools)]
         self.pools = [pool for pool in pools if len(pool) > self.disjoint]

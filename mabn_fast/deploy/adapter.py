@@ -84,8 +84,8 @@ class Adapter:
     def adapt(self, images: Any, support: int | None = None, method: str | None = None) -> Site:
         """Adapt to one site's unlabeled images, or to `support` of them, drawn at random.
 
-        Unless the site's advice is "use", it leaves the model as it was. A `method` that you name, "adabn"
-        or "tent", is applied whatever the advice.
+        Unless the site's advice is "use", it leaves the model as it was. A `method` that you name, "adabn",
+        "tent", "eata", "sar" or "cotta", is applied whatever the advice.
         """
         served = self.served
         support = served.support if support is None else check_count("The support", support)

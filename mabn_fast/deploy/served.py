@@ -11,9 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.adaptation import adabn, default, guard, tent
+from mabn_fast.adaptation import adabn, default, guard
+from mabn_fast.adaptation.cotta import CottaStream
+from mabn_fast.adaptation.eata import EataStream
 from mabn_fast.adaptation.learned import LearnedAdaptation
 from mabn_fast.adaptation.outcome import Advice
+from mabn_fast.adaptation.sar import SarStream
+from mabn_fast.adaptation.tent import TentStream
 from mabn_fast.deploy.readers import ModelReader, Preprocess, Reader
 from mabn_fast.engine.storage import checksum
 from mabn_fast.errors import UserError
@@ -21,10 +25,16 @@ from mabn_fast.nn import FusedBatchNorm2d
 from mabn_fast.nn.conversion import convert, revert
 from mabn_fast.nn.norms import Norms
 
-Tensors = dict[str, Tensor]  # a site's: a "table" of gamma and beta, or else what a run's method names
+Tensors = dict[str, Tensor]  # a site's: a "table" of gamma and beta, or else weights or other tensors by name
 Advised = tuple[Tensors, Advice, str]
 
-BASELINES: dict[str, Callable[[Norms, Iterable[Tensor]], Tensor]] = {"adabn": adabn.adapt, "tent": tent.adapt}
+BASELINES: dict[str, Callable[[Norms, Iterable[Tensor]], Tensors]] = {
+    "adabn": lambda norms, batches: {"table": adabn.adapt(norms, batches)},
+    "tent": lambda norms, batches: TentStream(norms).site(batches),
+    "eata": lambda norms, batches: EataStream(norms).site(batches),
+    "sar": lambda norms, batches: SarStream(norms).site(batches),
+    "cotta": lambda norms, batches: CottaStream(norms).site(batches),
+}
 _IMAGES_FOR_ADVICE = 32  # a named method's advice takes a pass of its own, so these few are held
 
 
@@ -86,13 +96,13 @@ class Served:
             return {"table": table}, advice, reason
         if method not in BASELINES:
             raise UserError(
-                f"Unknown method {method!r}. Choose {' or '.join(BASELINES)}, a run's own, or none."
+                f"Unknown method {method!r}. Choose {', '.join(BASELINES)}, a run's own, or none."
             )
         first: list[Tensor] = []
         while sum(map(len, first)) < _IMAGES_FOR_ADVICE and (batch := next(batches, None)) is not None:
             first.append(batch)
         advice, reason = guard.advise(norms, first)
-        return {"table": BASELINES[method](norms, chain(first, batches))}, advice, reason
+        return BASELINES[method](norms, chain(first, batches)), advice, reason
 
     def mixes(self, sites: Iterable[Tensors | None]) -> bool:
         """Whether images of these sites can share a pass. Each norm's first axis must be the images', and
@@ -109,6 +119,8 @@ class Served:
         norms = self.norms(model) if any(sites) else None
         if norms is None:
             return model(images)
+        if sites[0] and "table" not in sites[0]:  # such a site has a pass to itself
+            return torch.func.functional_call(model, sites[0], (images,))
         tables = torch.stack([site["table"] if site else norms.table() for site in sites])
         with norms.lend(norms.columns(tables, domain if len(sites) > 1 else None)):
             return norms.model(images)
@@ -141,8 +153,10 @@ class AnyModule(Served):
 
     def folded(self, site: Tensors | None) -> nn.Module:
         model = revert(copied(self.model))
-        if site:
+        if site and "table" in site:
             write_table(Norms.every(model), site["table"])
+        elif site:
+            model.load_state_dict(site, strict=False)
         return model
 
 

@@ -1,7 +1,7 @@
 """What a method is: its options, its stages, how it adapts to a domain, and how it predicts."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Any, ClassVar, Literal, get_type_hints
 
@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mabn_fast.adaptation.tent import TentStream
 from mabn_fast.data import Batch
 from mabn_fast.errors import UserError
 from mabn_fast.methods.options import Options, SharedOptions
-from mabn_fast.methods.sessions import Adapt, Adapted, EachBatchSession, Session, TentSession
+from mabn_fast.methods.sessions import Adapt, Adapted, EachBatchSession, Session, StreamSession
 from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import affine_call
 from mabn_fast.nn.norms import Norms
@@ -48,6 +49,8 @@ class Objective:
     weight_decay: float = 0.0
     after: Callable[[], None] | None = None
     clip: float | None = None  # the largest norm of the gradient
+    pools: tuple[tuple[int, ...], ...] = ()  # sets of source domains, each of which then counts as one
+    others: list[tuple[list[Tensor], float]] = field(default_factory=list)  # parameters at rates of their own
 
 
 @dataclass
@@ -74,6 +77,8 @@ class Method(nn.Module):
     adapts_on: ClassVar[Literal["support", "batch"] | None] = None
     adapts_statistics: ClassVar[bool] = False  # and nothing else
     needs_batch_norm: ClassVar[bool] = False
+    needs_classes: ClassVar[bool] = False
+    compares_domains: ClassVar[bool] = False
 
     def __init__(self, network: Network, task: Task, options: Options) -> None:
         super().__init__()
@@ -104,6 +109,8 @@ class Method(nn.Module):
         """Refuse options that contradict the method."""
         if cls.adapts_statistics and options.tent == "batch":
             raise UserError("--tent batch would discard the statistics that it adapts. Use --tent frozen.")
+        if cls.compares_domains and getattr(options, "batch_domains", 2) < 2:
+            raise UserError("it compares domains, so --batch-domains must be at least 2.")
 
     @classmethod
     def has_meta_stage(cls) -> bool:
@@ -140,6 +147,9 @@ class Method(nn.Module):
         """A forward pass that updates the running statistics as a joint step does, and nothing else."""
         self.network(batch.augmented())
 
+    def calibrate(self, sources: Iterator[Batch]) -> None:
+        """Sees up to an epoch of training images, just before it is scored. What it keeps isn't stored."""
+
     def adapt(self, support: Batch) -> Adapted:
         """One adaptation for each group, stacked. Changes nothing in the method."""
         raise NotImplementedError
@@ -168,7 +178,7 @@ class Method(nn.Module):
         adapt = self.adapt_for_batch_statistics if tent == "batch" else self.adapt
         once = graphed(adapt) if self.adapts_on else None
         if tent in ("batch", "frozen"):
-            return TentSession(self.norms, once, self.options.tent_lr, tent == "batch")
+            return StreamSession(TentStream(self.norms, self.options.tent_lr, tent == "batch"), once)
         return Session(self.predict, once)
 
     def joint_update(

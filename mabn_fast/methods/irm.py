@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mabn_fast.data import Batch
-from mabn_fast.methods.base import Method, Objective
+from mabn_fast.methods.base import Method, Objective, Task
 from mabn_fast.methods.options import PenaltyOptions
 
 
@@ -15,9 +15,13 @@ class Irm(Method):
         return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
 
     def joint_loss(self, batch: Batch) -> Tensor:
-        outputs = self.network(batch.augmented())
-        scales = outputs.new_ones(len(outputs), 1, requires_grad=True)  # one an image: all slopes at once
-        losses = self.task.losses(outputs * scales, batch.labels)
-        slopes = torch.autograd.grad(losses.sum(), scales, create_graph=True)[0].view(batch.groups, -1)
-        # Two disjoint halves give an unbiased estimate of the squared slope.
-        return losses.mean() + self.penalty(1.0) * (slopes[:, 0::2].mean(1) * slopes[:, 1::2].mean(1)).mean()
+        losses, penalty = losses_and_penalty(self.task, self.network(batch.augmented()), batch)
+        return losses.mean() + self.penalty(1.0) * penalty
+
+
+def losses_and_penalty(task: Task, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each image's loss, and the mean over groups of the squared slope by a scale on the outputs."""
+    scales = outputs.new_ones(len(outputs), 1, requires_grad=True)  # one an image: all slopes at once
+    losses = task.losses(outputs * scales, batch.labels)
+    slopes = torch.autograd.grad(losses.sum(), scales, create_graph=True)[0].view(batch.groups, -1)
+    return losses, (slopes[:, 0::2].mean(1) * slopes[:, 1::2].mean(1)).mean()  # two halves: unbiased

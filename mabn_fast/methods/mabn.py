@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mabn_fast import convert
 from mabn_fast.data import Batch
 from mabn_fast.methods.base import Method, Objective, StagePlan, Task, group_means
-from mabn_fast.methods.options import FRACTION, MetaOptions, between, option
+from mabn_fast.methods.options import FRACTION, MamlOptions, between, option
 from mabn_fast.methods.scopes import SCOPES, Finish, Losses, Scope
 from mabn_fast.methods.sessions import Adapted
 from mabn_fast.models.auxiliary import Auxiliary
@@ -25,9 +25,7 @@ _PASS_PIXELS = 4 * 224**2  # in one pass over the query, on a CPU. Fewer would b
 
 
 @dataclass(frozen=True, kw_only=True)
-class MabnOptions(MetaOptions):
-    meta_lr: float = option(3e-5, "The outer rate, delta in Eq. 4.", "meta", risk="overflow")
-    inner_lr: float = option(3e-4, "The inner rate, alpha in Eq. 3.", "test", risk="overflow")
+class MabnOptions(MamlOptions):
     inner_steps: int = option(1, "Gradient steps in one adaptation.", "test", between(1, 1000))
     first_order: bool = option(False, "Drop the second-order term of the meta-gradient.", "meta")
     scope: Literal["affine", "bn", "all", "last-block"] = option(

@@ -104,10 +104,15 @@ class DomainOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PenaltyOptions(DomainOptions):
+class WeightedOptions(Options):
     penalty: float | None = option(
         None, "The penalty's weight. Default: the method's own.", "joint", risk="overflow", usual=10
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PenaltyOptions(WeightedOptions, DomainOptions):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +123,18 @@ class MetaOptions(Options):
     meta_epochs: float | None = option(None, "Default: 10.", "meta", between(0, 10**6))
     query: int = option(16, "Labelled images that score one adaptation.", "meta", COUNT, "memory")
     meta_batch: int = option(4, "Domains in a meta step, over all processes.", "meta", COUNT, "memory")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OuterOptions(MetaOptions):
+    meta_lr: float = option(
+        3e-5, "The rate of the meta stage: delta in MABN's Eq. 4.", "meta", risk="overflow"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MamlOptions(OuterOptions):
+    inner_lr: float = option(3e-4, "The rate of adapting: alpha in MABN's Eq. 3.", "test", risk="overflow")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from mabn_fast.adaptation.tent import TentStream
+from mabn_fast.adaptation.online import Stream
 from mabn_fast.data import Batch
-from mabn_fast.nn.norms import Norms
 
 # What adapting gives: a "table" of gamma and beta, or else tensors that the method names.
 Adapted = dict[str, Tensor]
@@ -48,15 +47,15 @@ class EachBatchSession(Session):
         return self._predict(batch.plain(), self._adapted_to(batch))
 
 
-class TentSession(Session):
-    """Carries on with TENT, from wherever `adapt` has taken gamma and beta."""
+class StreamSession(Session):
+    """Steps on every batch that it predicts, from wherever `adapt` has taken gamma and beta."""
 
     online = True
 
-    def __init__(self, norms: Norms, adapt: Adapt | None, lr: float, batch_statistics: bool) -> None:
-        self._stream = TentStream(norms, norms.table(), lr, batch_statistics)
-        super().__init__(lambda images, _: self._stream(images), adapt)
+    def __init__(self, stream: Stream, adapt: Adapt | None = None) -> None:
+        super().__init__(lambda images, _: stream(images), adapt)
+        self._stream = stream
 
     def observe(self, support: Batch) -> None:
         self.adapted = self._adapted_to(support)
-        self._stream.tables.detach().copy_(self.adapted["table"])
+        self._stream.table.detach().copy_(self.adapted["table"])

@@ -56,14 +56,26 @@ class Blueprint:
         elif pretrained and options.joint_steps == 0:
             raise UserError("--joint-steps 0 needs --weights, or the network would stay random.")
         network = convert(Network(model))
-        uses = kind.needs_batch_norm, scoring.adabn, scoring.sensitivity_steps, options.tent != "off"
-        if any(uses) and not Norms.fused(network):
+        try:
+            method = _built(kind, network, Task(len(self.classes), self.sources), options, backbone)
+        except UserError as error:
+            raise UserError(f"--method {self.settings.training.method}: {error}") from None
+        if (scoring.adabn or scoring.sensitivity_steps or options.tent != "off") and not Norms.fused(network):
             raise UserError(f"{backbone} has no batch norm, which these settings would adapt.")
-        method = kind.form_for(options)(network, Task(len(self.classes), self.sources), options)
         for parameter in method.parameters():
             if parameter.dim() == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         return method.eval().requires_grad_(False)
+
+
+def _built(kind: type[Method], network: Network, task: Task, options: Any, backbone: str) -> Method:
+    if kind.needs_batch_norm and not Norms.fused(network):
+        raise UserError(f"{backbone} has no batch norm, which it works on.")
+    if kind.needs_classes and not task.classes:
+        raise UserError("it works on class probabilities, so it doesn't suit regression.")
+    if kind.compares_domains and task.sources < 2:
+        raise UserError("it compares source domains, and the data has only one.")
+    return kind.form_for(options)(network, task, options)
 
 
 def save_model(path: Path, method: Method, blueprint: Blueprint, history: dict[str, Any]) -> None:

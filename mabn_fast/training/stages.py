@@ -40,7 +40,7 @@ def build_stage(
 ) -> engine.Stage:
     method, dataset, world = evaluator.method, evaluator.dataset, evaluator.world
     objectives, steps = plan.objectives, plan.steps or 0
-    draws = [Draw(each.groups, each.size, each.by_domain, each.support, each.skewed) for each in objectives]
+    draws = [Draw(o.groups, o.size, o.by_domain, o.support, o.skewed, o.pools) for o in objectives]
     updates = {each: _update(each, method, dataset) for each in objectives}
 
     def batches(done: int) -> Iterator[list[engine.Tensors]]:
@@ -83,4 +83,4 @@ def _update(objective: Objective, method: Method, dataset: Dataset) -> engine.Up
         return objective.loss(Batch(tensors, dataset.preprocessing))
 
     how = objective.optimizer, objective.weight_decay, objective.separable, objective.after, objective.clip
-    return engine.Update(loss, [(objective.parameters, objective.lr)], *how)
+    return engine.Update(loss, [(objective.parameters, objective.lr), *objective.others], *how)

@@ -98,6 +98,7 @@ class Trainer:
                 self._ensure(folder.model, is_meta=True)
                 world.on_main(folder.drop_checkpoints)  # any that a kill left beside the saved model
                 try:
+                    self.method.eval().calibrate(source_epoch(self.evaluator))
                     scores = score_run(self.evaluator, self.settings.scoring, folder, self.display.counter)
                 except KeyboardInterrupt:
                     self.display.say(f"The model is saved. Score it with --out {folder.path} --resume.")

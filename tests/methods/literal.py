@@ -119,7 +119,7 @@ def stepper(method, updates, micro_batch=None):
             return update.loss(Given(tensors))
 
         how = update.optimizer, update.weight_decay, update.separable, update.after
-        return engine.Update(loss, [(update.parameters, update.lr)], *how)
+        return engine.Update(loss, [(update.parameters, update.lr), *update.others], *how)
 
     stage = engine.Stage("test", 1, method, list(map(joined, updates)), None, None, 1)
     step = Step(stage, engine.World(), "fp32", micro_batch)

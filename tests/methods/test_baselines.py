@@ -184,13 +184,14 @@ def test_tent(batch_statistics, from_site):
         for parameter in affines(stock):
             parameter.data += 0.1
     table, before = table_of(stock) if from_site else method.norms.table(), snapshot(method)
-    stream = TentStream(method.requires_grad_(False).norms, table, 1e-3, batch_statistics)
+    stream = TentStream(method.requires_grad_(False).norms, 1e-3, batch_statistics)
+    stream.table.detach().copy_(table)
     adam = torch.optim.Adam(affines(stock.train(batch_statistics)), 1e-3)
     for batch in draw().each_group():
         logits = stock(batch.plain())
         descend(adam, torch.distributions.Categorical(logits=logits).entropy().mean())
         assert_close(stream(batch.plain()), logits)
-    assert_close(stream.tables[0], table_of(stock))
+    assert_close(stream.table, table_of(stock))
     assert not changed(method, before)
 
 

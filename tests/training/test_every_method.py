@@ -1,21 +1,34 @@
 """Every method through the command: the rows that it reports, and its real steps as graphs."""
 
 import gc
+import shlex
+import signal
+from collections import Counter
+from unittest import mock
 
 import pytest
 from replay import cpu_graphs
-from tiny_runs import assert_same_run, results_of, settings_of, train_tiny, weights_of
+from tiny_runs import assert_same_run, results_of, settings_of, tiny, train_tiny, weights_of, words
 
+from mabn_fast.config import resolve
+from mabn_fast.data import Preprocessing
 from mabn_fast.engine import Graphed
+from mabn_fast.engine.progress import Bar
+from mabn_fast.errors import UserError
 from mabn_fast.methods import METHODS
+from mabn_fast.runs.model import Blueprint
+from mabn_fast.train import main
 
+ONLINE = "tent", "eata", "sar", "cotta"
 META = {"joint", "no_adapt", "matched", "mismatched"}
 ROWS = dict.fromkeys(METHODS, frozenset({"no_adapt"})) | {
-    **dict.fromkeys(["mabn", "mabn-plus"], META),
+    **dict.fromkeys(["mabn", "mabn-plus", "meta-dmoe"], META),
     **dict.fromkeys(["arm-bn", "arm-cml", "arm-ll"], frozenset({"matched"})),
     "adabn": META - {"joint"},
-    "tent": {"no_adapt", "matched"},
+    **dict.fromkeys(ONLINE, frozenset({"no_adapt", "matched"})),
+    "pair": {"joint", "no_adapt"},
 }
+STAGES = {"meta-dmoe": ["joint", "experts", "aggregator", "meta"], "metareg": ["penalty", "joint"]}
 VARIANTS = [
     "mabn --precision bf16",
     "mabn --scope bn --inner-steps 2 --byol-target own --micro-batch 1",
@@ -30,10 +43,11 @@ def test_results_have_the_methods_rows(trained, method):
     results = results_of(run)
     assert (results["format"], results["method"], results["backend"]) == (1, method, "cpu")
     assert results["test"].keys() == ROWS[method]
-    assert results["sees_test_batch"] == method.startswith(("arm", "tent"))
+    assert results["sees_test_batch"] == method.startswith(("arm", *ONLINE))
     for row, scores in results["test"].items():
         assert scores["accuracy"] == pytest.approx(results["details"]["test"]["by_domain"][row]["sketch"])
-    assert list(results["history"]) == (["joint", "meta"] if "joint" in ROWS[method] else ["joint"])
+    usual = ["joint", "meta"] if "joint" in ROWS[method] else ["joint"]
+    assert list(results["history"]) == STAGES.get(method, usual)
     assert settings_of(run)["method"] == method
     assert all(tensor.isfinite().all() for tensor in weights_of(run).values())
     assert not list(run.glob("checkpoint*"))
@@ -45,9 +59,9 @@ def test_replays_equal_eager_steps(images, trained, tmp_path, flags):
     with cpu_graphs() as graphs:
         results = train_tiny(images, tmp_path, "--method", flags)
     assert_same_run(tmp_path, eager)
-    stages, adapts = len(results["history"]), METHODS[results["method"]].adapts_on is not None
-    assert [graph.replays for graph in graphs].count(3) >= stages
-    assert (len(graphs) > stages) == adapts
+    steps = [records[-1]["step"] for records in results["history"].values()]
+    assert not Counter(steps) - Counter(graph.replays for graph in graphs)
+    assert (len(graphs) > len(steps)) == (METHODS[results["method"]].adapts_on is not None)
 
 
 def test_a_finished_run_frees_its_graphs_at_once(images, tmp_path):
@@ -62,3 +76,35 @@ def test_a_finished_run_frees_its_graphs_at_once(images, tmp_path):
         assert sum(type(each) is Graphed for each in gc.get_objects()) == before
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("method", ["meta-dmoe", "metareg", "mmld", "epi-fcr"])
+def test_a_method_with_stages_or_state_of_its_own_resumes_exactly(images, trained, tmp_path, method):
+    """It is stopped after the first step of each stage."""
+    expected, show = trained(f"--method {method}"), Bar.show
+
+    def stop(bar, record):
+        show(bar, record)
+        if record == {"step": 1}:
+            signal.raise_signal(signal.SIGINT)
+
+    flags = words(shlex.join(tiny(images)), f"--method {method} --resume --out", tmp_path)
+    with mock.patch.object(Bar, "show", stop):
+        for _ in results_of(expected)["history"]:
+            assert main(flags) == 128 + signal.SIGINT
+    assert main(flags) == 0
+    assert_same_run(tmp_path, expected)
+
+
+@pytest.mark.parametrize(
+    ("classes", "sources", "methods", "cause"),
+    [
+        ("", 3, "eata sar cotta masf mmld", "regression"),
+        ("ab", 1, "pair meta-dmoe masf metareg epi-fcr d-sam", "only one"),
+    ],
+)
+def test_a_method_that_does_not_suit_the_task_is_refused_by_name(classes, sources, methods, cause):
+    for method in methods.split():
+        blueprint = Blueprint(resolve({"method": method}), tuple(classes), sources, Preprocessing(16))
+        with pytest.raises(UserError, match=f"--method {method}: .*{cause}"):
+            blueprint.build(pretrained=False)

@@ -49,10 +49,15 @@ _TABLES: list[tuple[str, list[Column], list[tuple[str, dict[str, Any], str, str]
          "70.3±2.4 23.7±2.7 87.2±0.9 31.2±0.1 24.6±0.04 42.0±0.21 0.49±0.21 0.84±0.05"),
         ("arm-ll", {}, "matched",
          "71.4±0.6 27.4±0.8 84.2±2.6 24.3±0.3 22.1±0.46 42.7±0.71 0.41±0.04 0.76±0.04"),
+        ("meta-dmoe", {}, "matched",
+         "77.2±0.3 34.0±0.6 91.4±1.5 29.8±0.4 35.4±0.58 52.5±0.18 0.51±0.04 0.80±0.03"),
+        ("pair", {}, "no_adapt",
+         "74.9±1.1 27.9±0.9 74.0±7.2 28.8±0.0 35.4±1.30 - 0.47±0.09 -"),
         ("mabn", {}, "matched",
          "78.4±0.6 38.3±1.2 92.4±1.9 32.7±0.2 36.6±0.41 53.2±0.52 0.56±0.05 0.84±0.04"),
     ]),
     ("MABN paper, Table 2", _DOMAINNET, [  # the deviations are from its supplement
+        ("meta-dmoe", {}, "matched", "63.5±0.2 21.4±0.3 51.3±0.4 14.3±0.3 62.3±1.0 52.4±0.2 44.2"),
         ("mabn", {}, "matched", "64.2±0.3 23.6±0.4 51.5±0.2 15.2±0.3 64.6±0.5 54.1±0.4 45.5"),
     ]),
     ("MABN paper, Table 3", _IWILDCAM, [
@@ -82,13 +87,24 @@ _TABLES: list[tuple[str, list[Column], list[tuple[str, dict[str, Any], str, str]
     ("InvarNorm paper, Table 1", _PACS, [
         ("erm", _R18, "no_adapt", "77.78 73.93 96.23 73.43 80.34"),
         ("irm", _R18, "no_adapt", "80.60 73.64 95.63 76.64 81.63"),
+        ("jigen", _R18, "no_adapt", "79.42 75.25 96.03 71.35 80.51"),
+        ("masf", _R18, "no_adapt", "80.29 77.17 94.99 71.69 81.03"),
+        ("mmld", _R18, "no_adapt", "81.28 77.16 95.87 72.29 81.83"),
+        ("epi-fcr", _R18, "no_adapt", "82.10 77.00 93.90 73.00 81.50"),
         ("invarnorm", _R18, "no_adapt", "80.62 76.87 95.45 79.33 83.07"),
         ("erm", _R50, "no_adapt", "85.79 79.40 96.83 82.13 86.03"),
+        ("masf", _R50, "no_adapt", "82.89 80.49 95.01 72.29 82.67"),
         ("invarnorm", _R50, "no_adapt", "86.08 80.64 96.04 82.92 86.42"),
+    ]),
+    ("InvarNorm paper, Table 1, selected on the target", _PACS, [
+        ("metareg", _R18, "no_adapt", "83.70 77.20 95.50 70.30 81.70"),
+        ("metareg", _R50, "no_adapt", "87.20 79.20 97.60 70.30 82.67"),
     ]),
     ("InvarNorm paper, Table 2", _OFFICE_HOME, [
         ("erm", _R18, "no_adapt", "58.46 41.51 70.71 73.35 61.01"),
         ("irm", _R18, "no_adapt", "59.02 41.33 68.27 72.55 60.29"),
+        ("d-sam", _R18, "no_adapt", "58.03 44.37 69.22 71.45 60.77"),
+        ("jigen", _R18, "no_adapt", "53.04 47.51 71.47 72.79 61.20"),
         ("invarnorm", _R18, "no_adapt", "60.41 43.98 70.64 74.32 62.46"),
         ("erm", _R50, "no_adapt", "66.03 48.25 74.37 78.00 66.67"),
         ("invarnorm", _R50, "no_adapt", "67.73 49.14 75.32 79.01 67.51"),
@@ -108,6 +124,8 @@ _TABLES: list[tuple[str, list[Column], list[tuple[str, dict[str, Any], str, str]
     # Its header reads P, A, C, S, but the figures are in Table 1's order: photos are the ones near 95.
     ("InvarNorm paper, Table 5", _PACS + _OFFICE_HOME, [
         ("dsbn", _R18, "no_adapt", "78.6 66.2 95.5 70.2 77.6 59.0 45.0 72.7 72.0 62.2"),
+        ("ibn", _R18, "no_adapt", "75.3 73.0 92.0 77.4 79.4 55.4 44.8 68.3 72.0 60.1"),
+        ("switchable-norm", _R18, "no_adapt", "82.5 76.8 93.5 80.8 83.4 54.1 45.0 64.5 71.4 58.8"),
         ("dson", _R18, "no_adapt", "84.7 77.7 95.9 82.2 85.1 59.4 45.7 71.8 74.7 62.9"),
         ("erm", _WITH_IN, "no_adapt", "81.5 76.4 96.7 80.3 83.7 56.3 41.3 67.5 73.7 59.7"),
         ("invarnorm", _WITH_IN, "no_adapt", "83.5 77.5 96.2 81.7 84.8 61.9 43.9 70.5 74.5 62.8"),
@@ -139,7 +157,7 @@ def published(dataset: str, settings: dict[str, Any], row: str) -> Iterator[Publ
         for method, others, its_row, printed in lines:
             theirs = _USUAL | others | {"method": method}
             if its_row == row and all(ours[name] == value for name, value in theirs.items()):
-                cells = zip(columns, printed.split(), strict=True)
+                cells = (cell for cell in zip(columns, printed.split(), strict=True) if cell[1] != "-")
                 if figures := {(t, m): _figure(text, m) for (d, t, m), text in cells if d == dataset}:
                     yield Published(source, dataset, figures)
 

@@ -1,0 +1,69 @@
+"""What the online methods share: each predicts a batch, takes a step on it, and carries on from there."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mabn_fast.adaptation.adabn import PooledStatistics
+from mabn_fast.adaptation.logits import logits_of
+from mabn_fast.errors import UserError
+from mabn_fast.nn.norms import Norms
+
+
+class Stream:
+    """Predicts batches in turn. The model never changes: the steps are on a table of gamma and beta."""
+
+    name: ClassVar[str]
+    batch_statistics = True
+
+    def __init__(self, norms: Norms) -> None:
+        if not norms:
+            raise UserError(f"{self.name} steps on the norms' gamma and beta, and this model has none.")
+        self.norms, self.table = norms, trainable(norms.table())
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """The logits from before the step."""
+        raise NotImplementedError
+
+    def site(self, batches: Iterable[Tensor]) -> dict[str, Tensor]:
+        """One pass over a domain. The table holds the statistics of the batches after their steps."""
+        pooled = PooledStatistics(self.norms)
+        for images in batches:
+            self(images)
+            pooled.observe(self.table.detach(), images)
+        return {"table": pooled.folded_into(self.table.detach())}
+
+    def logits(self, images: Tensor, table: Tensor, model: nn.Module | None = None) -> Tensor:
+        norms = self.norms
+        with norms.lend(norms.columns(table[None], None, "batch" if self.batch_statistics else None)):
+            logits = logits_of((norms.model if model is None else model)(images))
+        if logits is None or logits.shape[1] < 2:
+            raise UserError(f"{self.name} learns from class scores, and this model returns none.")
+        if torch.is_grad_enabled() and not logits.requires_grad:
+            raise UserError(f"{self.name} needs gradients, and this model's scores have none for its norms.")
+        return logits
+
+
+def trainable(tensor: Tensor) -> Tensor:
+    """A copy in fp32 or better, since a step is below half precision's rounding."""
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True).requires_grad_()
+
+
+def samples(logits: Tensor) -> Tensor:
+    """[samples, classes], in fp32 or better. Each pixel of a segmentation is a sample."""
+    return logits.movedim(1, -1).flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """Of each sample."""
+    logits = samples(logits)
+    return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
+
+
+def descend(optimizer: torch.optim.Optimizer, gradient: Tensor, rate: float, images: int) -> None:
+    """A step on the table. As in SAR's code, the rate falls in proportion for a batch of under 32 images."""
+    (group,) = optimizer.param_groups
+    group["lr"], group["params"][0].grad = rate * min(images / 32, 1), gradient
+    optimizer.step()

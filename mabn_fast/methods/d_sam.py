@@ -1,0 +1,63 @@
+"""D-SAM (D'Innocente and Caputo, 2018): each source domain has a module that aggregates the outputs of the
+shared backbone's blocks and classifies. An unseen domain averages the modules."""
+
+import torch
+from torch import Tensor, nn
+
+from mabn_fast.data import Batch
+from mabn_fast.methods.base import Objective, Task
+from mabn_fast.methods.experts import ExpertOptions, WithExperts
+from mabn_fast.methods.sessions import Adapted
+from mabn_fast.models.blocks import Block, outputs_of, stages_of
+from mabn_fast.models.network import Network
+
+WIDENING = 2
+
+
+class DSam(WithExperts):
+    def __init__(self, network: Network, task: Task, options: ExpertOptions) -> None:
+        super().__init__(network, task, options)
+        self.plain_network = self.serves_tables = False
+        stages, outputs = stages_of(network.backbone), network.classifier.out_features
+        self.blocks = [block for stage in stages for block in stage]
+        self.experts = nn.ModuleList(_Aggregation(stages, outputs) for _ in range(self.count))
+
+    def joint_updates(self) -> list[Objective]:
+        return [self.update_by_expert(self.joint_loss, self.parameters())]
+
+    def joint_loss(self, batch: Batch) -> Tensor:
+        groups = zip(*(each.chunk(self.count) for each in self._maps(batch.augmented())), strict=True)
+        outputs = [expert(maps) for expert, maps in zip(self.experts, groups, strict=True)]
+        return self.task.losses(torch.cat(outputs), batch.labels).mean()
+
+    def predict(self, images: Tensor, site: Adapted | None = None) -> Tensor:
+        maps = self._maps(images)
+        return torch.stack([expert(maps) for expert in self.experts]).mean(0)
+
+    def _maps(self, images: Tensor) -> list[Tensor]:
+        with outputs_of(self.blocks) as maps:
+            self.network(images)
+        return maps
+
+
+class _Aggregation(nn.Module):
+    """Each node joins the next block's output to all that came before, by a 1x1 convolution."""
+
+    def __init__(self, stages: list[list[Block]], outputs: int) -> None:
+        super().__init__()
+        self.reductions, self.nodes = nn.ModuleList(), nn.ModuleList()
+        first, *rest = ((block.width, block is stage[0]) for stage in stages for block in stage)
+        width = first[0]
+        for added, halves in rest:
+            self.reductions.append(nn.Sequential(*[nn.Conv2d(width, width, 1, 2), nn.ReLU()] * halves))
+            self.nodes.append(
+                nn.Sequential(nn.Dropout2d(), nn.Conv2d(width + added, WIDENING * added, 1), nn.ReLU())
+            )
+            width = WIDENING * added
+        self.classifier = nn.Sequential(nn.Dropout(), nn.Linear(width, outputs))
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        joined = maps[0]
+        for reduction, node, added in zip(self.reductions, self.nodes, maps[1:], strict=True):
+            joined = node(torch.cat([reduction(joined), added], dim=1))
+        return self.classifier(joined.mean((2, 3)))

@@ -1,0 +1,121 @@
+"""Meta-DMoE (Zhong et al., 2022): a student adapts to a domain by distilling a mixture of experts.
+
+The student, the experts and their aggregator are trained in turn, and then the student and the aggregator
+are meta-trained through the distillation step.
+"""
+
+import math
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from mabn_fast.data import Batch
+from mabn_fast.methods.base import Objective, StagePlan, Task
+from mabn_fast.methods.experts import ExpertOptions, WithExperts
+from mabn_fast.methods.options import MamlOptions
+from mabn_fast.methods.sessions import Adapted
+from mabn_fast.models.network import Network
+
+HEADS, DROPOUT = 16, 0.1
+AGGREGATOR_RATE = 1 / 30  # of --meta-lr: the authors' 1e-6 beside 3e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetaDmoeOptions(ExpertOptions, MamlOptions):
+    pass
+
+
+class MetaDmoe(WithExperts):
+    options: MetaDmoeOptions
+    adapts_on = "support"
+
+    def __init__(self, network: Network, task: Task, options: MetaDmoeOptions) -> None:
+        super().__init__(network, task, options)
+        self.serves_tables, width = False, network.width
+        self.experts = nn.ModuleList(deepcopy(network) for _ in range(self.count))
+        self.aggregator = nn.TransformerEncoderLayer(
+            width, math.gcd(HEADS, width), 2 * width, DROPOUT, "gelu", batch_first=True, norm_first=True
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, network.classifier.out_features))
+
+    @classmethod
+    def follows_any_training(cls) -> bool:
+        """Experts made from a trained network would all know every source domain."""
+        return False
+
+    def stages(self) -> list[StagePlan]:
+        student, meta = super().stages()
+        steps = math.ceil((student.steps or 0) / self.count)  # together they see as much as the student
+        experts = [
+            replace(
+                self.joint_update(partial(self.expert_loss, expert), expert.parameters(), 1), pools=(pool,)
+            )
+            for expert, pool in zip(self.experts, self.pools, strict=True)
+        ]
+        aggregator = self.joint_update(
+            self.aggregator_loss, [*self.aggregator.parameters(), *self.head.parameters()]
+        )
+        return [
+            student,
+            StagePlan("experts", experts, steps, schedule="cosine"),
+            StagePlan("aggregator", [aggregator], steps, schedule="cosine"),
+            meta,
+        ]
+
+    def joint_updates(self) -> list[Objective]:
+        return [self.joint_update(self.joint_loss, self.network.parameters())]
+
+    def expert_loss(self, expert: nn.Module, batch: Batch) -> Tensor:
+        return self.task.losses(expert(batch.augmented()), batch.labels).mean()
+
+    def aggregator_loss(self, batch: Batch) -> Tensor:
+        return self.task.losses(self.head(self._knowledge(batch.augmented())), batch.labels).mean()
+
+    def meta_updates(self) -> list[Objective]:
+        rate = self.options.meta_lr
+        update = self.meta_update(self.meta_loss, self.network.parameters(), rate)
+        return [replace(update, others=[(list(self.aggregator.parameters()), AGGREGATOR_RATE * rate)])]
+
+    def meta_loss(self, episodes: Batch) -> Tensor:
+        losses = []
+        for episode in episodes.each_group():
+            support, query = episode.split(self.options.support)
+            images, own = support.augmented(), episode.domains[:1] % self.count
+            adapted = self._distilled(self._weights(), images, self._knowledge(images, without=own), True)
+            losses.append(self.task.losses(self.predict(query.augmented(), adapted), query.labels).mean())
+        return torch.stack(losses).sum()
+
+    def adapt(self, support: Batch) -> Adapted:
+        weights = {name: weight.detach().requires_grad_() for name, weight in self._weights().items()}
+        chunks = support.plain().split(support.size)
+        sites = [self._distilled(weights, images, self._knowledge(images), False) for images in chunks]
+        return {name: torch.stack([site[name].detach() for site in sites]) for name in weights}
+
+    def _weights(self) -> Adapted:
+        """The student's feature extractor adapts, and its classifier doesn't."""
+        return dict(self.network.backbone.named_parameters("backbone"))
+
+    def _knowledge(self, images: Tensor, without: Tensor | None = None) -> Tensor:
+        """The experts' features, aggregated. Without its own expert, a source is like an unseen domain."""
+        with torch.no_grad():
+            backbones = (expert.get_submodule("backbone").eval() for expert in self.experts)
+            features = torch.stack([backbone(images) for backbone in backbones], dim=1)
+        if without is not None:
+            others = (without + torch.arange(1, self.count, device=without.device)) % self.count
+            features = features.index_select(1, others)
+        return self.aggregator(features).mean(1)
+
+    @torch.enable_grad()
+    def _distilled(self, weights: Adapted, images: Tensor, knowledge: Tensor, create_graph: bool) -> Adapted:
+        own = {name.removeprefix("backbone."): weight for name, weight in weights.items()}
+        with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
+            loss = F.mse_loss(functional_call(self.network.backbone, own, images), knowledge)
+        gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=create_graph)
+        rate = self.options.inner_lr
+        return {name: w - rate * g for (name, w), g in zip(weights.items(), gradients, strict=True)}
