@@ -33,15 +33,23 @@ def cpu_graphs():
         yield made
 
 
-class CpuRecorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.ops = []
-        self.replays = 0
+class Dispatched(TorchDispatchMode):
+    """Changes no op. Yet under any such mode, a recorder included, torch may round some second derivatives
+    differently, so eager steps that take those are compared with replays under this one."""
 
     @classmethod
     def _should_skip_dynamo(cls):
         return False  # nothing is compiled here, and importing dynamo takes seconds
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
+class CpuRecorder(Dispatched):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+        self.replays = 0
 
     def warm_up(self, fn):
         fn()

@@ -7,7 +7,7 @@ from collections import Counter
 from unittest import mock
 
 import pytest
-from replay import cpu_graphs
+from replay import Dispatched, cpu_graphs
 from tiny_runs import assert_same_run, results_of, settings_of, tiny, train_tiny, weights_of, words
 
 from mabn_fast.config import resolve
@@ -54,8 +54,11 @@ def test_results_have_the_methods_rows(trained, method):
 
 
 @pytest.mark.parametrize("flags", [*METHODS, *VARIANTS])
-def test_replays_equal_eager_steps(images, trained, tmp_path, flags):
+def test_replays_equal_eager_steps(images, trained, tmp_path, tmp_path_factory, flags):
     eager = trained(f"--method {flags}")
+    if flags == "arm-ll":
+        with Dispatched():
+            train_tiny(images, eager := tmp_path_factory.mktemp("eager"), "--method", flags)
     with cpu_graphs() as graphs:
         results = train_tiny(images, tmp_path, "--method", flags)
     assert_same_run(tmp_path, eager)
