@@ -14,7 +14,7 @@ def _report(runs: list[str], /, out: Path, plots: bool = True) -> None:
 
     Args:
         runs: Run folders, or folders that hold runs.
-        out: The folder for report.md, report.csv and the plots.
+        out: The folder for report.md, report.csv, report.tex and the plots.
         plots: Draw the plots, as PNG and PDF.
     """
     for note in write_report(runs, out.expanduser(), plots):

@@ -6,14 +6,14 @@ import torch
 
 from mabn_fast.command import exit_status
 from mabn_fast.engine.allocator import reuse_freed_memory
-from mabn_fast.training import run
-from mabn_fast.training.arguments import parse_settings
+from mabn_fast.training.arguments import parse_study
+from mabn_fast.training.studies import run_study
 
 
 def main(argv: list[str] | None = None) -> int:
     reuse_freed_memory()
     torch.backends.cudnn.benchmark = True  # steps have fixed shapes, so the search pays
-    return exit_status(lambda: run(parse_settings(argv)))
+    return exit_status(lambda: run_study(parse_study(argv)))
 
 
 if __name__ == "__main__":

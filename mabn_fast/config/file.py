@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from types import NoneType, UnionType
@@ -18,22 +19,51 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 def read_config(path: Path) -> dict[str, Any]:
     """Names may be written as flags are. Relative paths start at the file's folder."""
-    groups = *GROUPS, *(method.option_type() for method in METHODS.values())
-    types, values = {name: kind for group in groups for name, kind in get_type_hints(group).items()}, {}
-    del types["config"], types["joint_method"]
+    types, values = _types(), {}
     for key, value in _parse(path).items():
-        name = key.lower().lstrip("-").replace("-", "_")
         if isinstance(value, dict):
             raise UserError(f"{path}: settings go at the top level, not under [{key}].")
-        if name not in types:
-            hint = "".join(f" Did you mean '{near}'?" for near in get_close_matches(name, types, 1))
-            raise UserError(f"{path}: unknown setting '{key}'.{hint}")
-        if name in values:
+        if (name := _name(key, types, path)) in values:
             raise UserError(f"{path}: '{key}' is set twice.")
         values[name] = _typed(value, types[name], f"{path}: '{key}'")
         if abouts()[name].is_path and (name != "weights" or os.path.isfile(path.parent / value)):
             values[name] = str(path.parent / Path(value).expanduser())
     return values
+
+
+def read_text(key: str, texts: list[str], where: str) -> tuple[str, list[Any]]:
+    """A setting's name, and values for it as they are typed on a command line."""
+    types = _types()
+    name, values = _name(key, types, where), []
+    for text in texts:
+        try:
+            value = _typed(text, types[name], f"{where}: '{key}'")
+        except UserError:
+            value = _typed(_number_or_truth(text), types[name], f"{where}: '{key}'")
+        values.append(value)
+    return name, values
+
+
+def _types() -> dict[str, Any]:
+    groups = *GROUPS, *(method.option_type() for method in METHODS.values())
+    types = {name: kind for group in groups for name, kind in get_type_hints(group).items()}
+    del types["config"], types["joint_method"]
+    return types
+
+
+def _name(key: str, types: dict[str, Any], where: object) -> str:
+    name = key.lower().lstrip("-").replace("-", "_")
+    if name not in types:
+        hint = "".join(f" Did you mean '{near}'?" for near in get_close_matches(name, types, 1))
+        raise UserError(f"{where}: unknown setting '{key}'.{hint}")
+    return name
+
+
+def _number_or_truth(text: str) -> Any:
+    for kind in int, float:
+        with suppress(ValueError):
+            return kind(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import Field, asdict, dataclass, fields
 from difflib import get_close_matches
 from functools import cached_property
@@ -45,6 +45,9 @@ class Source:
         "joint",
         _SHARE,
     )
+    val_domains: tuple[str, ...] = option(
+        (), "Validate on these source domains, and don't train on them.", "joint"
+    )
     flip: bool = option(False, "Augment with mirror images.", "joint")
     image_size: int | None = option(
         None, "Default: 224, or 64 for the small backbone.", "joint", between(1, 8192), "memory", 224
@@ -66,7 +69,10 @@ class Training:
         is_path=True,
     )
     validations: int | None = option(
-        None, "How often a stage is validated. Default: once an epoch, and from 4 to 20 times.", "meta", COUNT
+        None,
+        "How often a stage is validated. Default: once an epoch, and from 4 to 20 times.",
+        "both stages",
+        COUNT,
     )
     refresh_batches: int = option(
         20,
@@ -74,11 +80,11 @@ class Training:
         "joint",
         between(0, 10**6),
     )
-    seed: int = option(0, "Of the weights, the batches and the support sets.", "meta")
+    seed: int = option(0, "Of the weights, the batches and the support sets.", "both stages")
     precision: Literal["fp32", "tf32", "bf16"] = option(
         "fp32",
         "tf32 lets a GPU round the factors of products to 10 bits. bf16 trains in it, and scores in fp32.",
-        "meta",
+        "both stages",
     )
     reuse_joint: str | None = option(
         None, "Take this run's settings and joint stage, and train only what follows.", "origin", is_path=True
@@ -106,6 +112,19 @@ class Scoring:
         (), "Also score adaptation from each of these numbers of images.", "rows", COUNT
     )
     single_class: bool = option(False, "Also score adaptation from images of one class.", "rows")
+    streams: tuple[Literal["shuffled", "sorted"], ...] = option(
+        (),
+        "Also score each split as one stream with no reset, in batches of --support. Within a domain, the "
+        "images are shuffled, or sorted by class.",
+        "rows",
+    )
+    corruptions: tuple[str, ...] = option(
+        (),
+        "Score each split with ImageNet-C's corruptions as its domains: common for the 15, or names.",
+        "test",
+    )
+    severity: int = option(5, "Of the corruptions.", "test", between(1, 5))
+    corrupted_images: int = option(5000, "The most images under each corruption.", "test", COUNT)
     features: bool = option(
         False, "Keep some test features, before and after adaptation, for the report's t-SNE.", "rows"
     )
@@ -126,6 +145,12 @@ class Process:
         "A TOML file of these settings. Flags override it, and it overrides a preset.",
         "process",
         is_path=True,
+    )
+    seeds: tuple[int, ...] = option((), "Run once with each seed, into OUT/seed=N.", "process")
+    grid: tuple[str, ...] = option(
+        (),
+        "Run every combination, such as: method=erm,tent support=8,32. Runs share what they can.",
+        "process",
     )
     resume: bool = option(
         False, "Carry on from --out's last checkpoint, or start afresh if it has none.", "process"
@@ -211,11 +236,7 @@ def affecting(*parts: str) -> set[str]:
     return {name for name, about in abouts().items() if about.affects in parts}
 
 
-def resolve(*layers: Values, stored: Values | None = None) -> Settings:
-    """Settings from values by name. Later layers override earlier ones, then a stored run's or a preset's.
-
-    Refuses values out of range or in conflict, fills in defaults, and makes paths absolute.
-    """
+def merged(layers: Iterable[Values]) -> Values:
     asked: Values = {}
     for layer in layers:  # steps beat epochs only where both are given in the same place
         asked |= {
@@ -224,6 +245,15 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
             if n.endswith("_epochs") and v is not None
         }
         asked |= layer
+    return asked
+
+
+def resolve(*layers: Values, stored: Values | None = None) -> Settings:
+    """Settings from values by name. Later layers override earlier ones, then a stored run's or a preset's.
+
+    Refuses values out of range or in conflict, fills in defaults, and makes paths absolute.
+    """
+    asked = merged(layers)
     base = stored or preset(asked.get("dataset"), asked.get("data") is not None, asked.get("method"))
     if (
         asked.get("backbone") == "small" and base.get("backbone") != "small"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mabn_fast.errors import UserError
 
-_MARKS_A_RUN = ("settings.json", "all-targets.json")
+_MARKS_A_RUN = ("settings.json", "all-targets.json", "grid.json")
 _OF_A_RUN = (
-    *(*_MARKS_A_RUN, "results.json", ".lock", "*_pred.csv", "checkpoint-*"),
+    *(*_MARKS_A_RUN, "results.json", "costs.json", "blueprint.json", ".lock", "*_pred.csv", "checkpoint-*"),
     *("model.safetensors", "joint.safetensors", "features.safetensors"),
 )
 

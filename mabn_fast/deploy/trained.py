@@ -112,5 +112,7 @@ def _model_file(folder: RunFolder) -> Path:
         )
     if folder.holds_targets:
         raise UserError(f"{folder.path} holds a run for each target. Name one of the folders in it.")
+    if folder.holds_grid:
+        raise UserError(f"{folder.path} holds a run for each seed or setting. Name one of the folders in it.")
     hint = "" if folder.path.exists() else " A hub id has an owner, as in timm/resnet50.a1_in1k."
     raise UserError(f"{folder.path} is not a run folder: it has no {folder.model.name}.{hint}")

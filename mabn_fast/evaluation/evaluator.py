@@ -1,9 +1,10 @@
 """Running a method over a split, with a session on each domain."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from mabn_fast.data import Batch, Dataset, row_batches, unlabeled
 from mabn_fast.engine import Graphed, World, explain_out_of_memory
 from mabn_fast.errors import UserError
+from mabn_fast.evaluation.costs import Stopwatch
 from mabn_fast.methods.base import Method
 from mabn_fast.methods.options import likely_cause
 from mabn_fast.methods.sessions import Adapt, Adapted, Session
@@ -31,6 +33,7 @@ class Condition:
 class Outcome:
     outputs: Tensor  # for the split's rows, in order
     step_sizes: list[float] = field(default_factory=list)  # each site's change, relative to the norm
+    seconds: float = 0.0  # of adapting and predicting, over all processes
 
 
 class Evaluator:
@@ -40,6 +43,12 @@ class Evaluator:
         self.method, self.dataset, self.world, self.seed, self.workers = method, dataset, world, seed, workers
         self.support, self.batch_size = method.options.support, method.options.batch_size
         self.graphed = _Graphs(world.device, self.support if graphs else None)
+
+    def on(self, dataset: Dataset) -> Self:
+        """The same method and graphs, on other images."""
+        other = copy(self)
+        other.dataset = dataset
+        return other
 
     def unadapted(self) -> Condition:
         return Condition(partial(Session, self.method.predict))
@@ -66,27 +75,30 @@ class Evaluator:
             [rows for d in mine for rows in ([supports[d]] if supports else []) + [*chunks[d]]]
         )
 
-        rows, outputs, step_sizes = [], [], {}
+        rows, outputs, step_sizes, watch = [], [], {}, Stopwatch(self.world.device)
         with explain_out_of_memory("--support or --batch-size"):
             for domain in mine:
                 session = condition.open()
                 if session.observes:
-                    session.observe(next(batches))
+                    watch(session.observe, next(batches))
                 for chunk in chunks[domain]:
-                    outputs.append(session.predict(next(batches)).cpu())
+                    outputs.append(watch(session.predict, next(batches)).cpu())
                     rows.append(chunk)
                     advance(len(chunk) * self.world.size)
                 if session.adapted is not None:
                     step_sizes[domain] = self._step_size(session.adapted)
 
-        shares = self.world.gather((rows, outputs, step_sizes))
+        shares = self.world.gather((rows, outputs, step_sizes, watch.seconds))
         order = torch.cat([chunk for share in shares for chunk in share[0]]).argsort()
         sizes = [size for _, size in sorted(item for share in shares for item in share[2].items())]
         whole = torch.cat([part for share in shares for part in share[1]])[order]
-        if not (whole.isfinite().all() and np.isfinite(sizes).all()):
+        self.check_finite(split, whole, torch.tensor(sizes))
+        return Outcome(whole, sizes, sum(share[3] for share in shares))
+
+    def check_finite(self, split: str, *results: Tensor) -> None:
+        if not all(each.isfinite().all() for each in results):
             cause = likely_cause("overflow", self.method.options)
             raise UserError(f"The predictions on the {split} split are not finite. Lower {cause}.")
-        return Outcome(whole, sizes)
 
     def shuffled(self, rows: Tensor, domain: int) -> Tensor:
         """Folders list a domain class by class. The order depends on the seed and the domain alone."""

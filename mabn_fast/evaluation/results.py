@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from mabn_fast.config.settings import Scoring
+from mabn_fast.data import Dataset
 from mabn_fast.errors import UserError
 from mabn_fast.evaluation.evaluator import Evaluator
 from mabn_fast.evaluation.features import save_features
@@ -28,10 +29,13 @@ def check_comparisons(method: Method, wanted: Scoring, name: str) -> None:
             raise UserError(f"{flag(setting)} can't follow --method {name} with these settings.")
 
 
-def score_run(evaluator: Evaluator, wanted: Scoring, folder: RunFolder, counter: Counter) -> dict[str, Any]:
-    """For results.json. Also writes any leaderboard files and features."""
+def score_run(
+    evaluator: Evaluator, corrupted: list[Dataset], wanted: Scoring, folder: RunFolder, counter: Counter
+) -> dict[str, Any]:
+    """For results.json. Also writes the costs, and any leaderboard files and features."""
     method, dataset, world = evaluator.method, evaluator.dataset, evaluator.world
-    scores = {split: Scores(evaluator, split, wanted, counter) for split in wanted.splits}
+    data = {split: own for own in corrupted for split in own.splits} or dict.fromkeys(wanted.splits, dataset)
+    scores = {split: Scores(evaluator.on(own), split, wanted, counter) for split, own in data.items()}
 
     load_into(method, folder.joint)
     joint = {name: tensor.clone() for name, tensor in method.network.state_dict().items()}
@@ -42,11 +46,14 @@ def score_run(evaluator: Evaluator, wanted: Scoring, folder: RunFolder, counter:
     same = all(torch.equal(tensor, joint[name]) for name, tensor in method.network.state_dict().items())
     for split, each in scores.items():
         each.score_final_model(same)
+        for order in dict.fromkeys(wanted.streams):
+            each.score_stream(order)
         if wanted.sensitivity_steps:
             each.score_sensitivity()
         if each.predictions is not None:
-            for name, text in dataset.leaderboard_files(split, each.predictions, evaluator.seed).items():
+            for name, text in data[split].leaderboard_files(split, each.predictions, evaluator.seed).items():
                 world.on_main(partial(folder.write_text, name, text))
+    world.on_main(lambda: folder.add_costs("scoring", {split: each.costs for split, each in scores.items()}))
     if wanted.features:
         world.on_main(lambda: save_features(evaluator, wanted.splits[-1], folder.features))
 

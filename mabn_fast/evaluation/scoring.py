@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +13,10 @@ from torch import Tensor
 from mabn_fast.config.settings import Scoring
 from mabn_fast.evaluation.evaluator import Condition, Evaluator
 from mabn_fast.evaluation.sensitivity import study_sensitivity
+from mabn_fast.evaluation.streams import Order, run_stream
 from mabn_fast.methods.adabn import adabn
+
+_POINTS = 120  # along a stream
 
 # Given a name and a total, it shows progress, and yields the function that advances it.
 Counter = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
@@ -28,6 +32,8 @@ class Scores:
         self.others: dict[str, dict[str, float]] = {}
         self.by_domain: dict[str, dict[str, float]] = {}
         self.step_size: float | None = None
+        self.streams: dict[str, dict[str, Any]] = {}
+        self.costs: dict[str, dict[str, float]] = {}
         self.predictions: Tensor | None = None  # of the method as it would be deployed
 
     def score_joint_model(self) -> None:
@@ -43,6 +49,7 @@ class Scores:
         session = matched.open()
         if same_network and "joint" in self.main:
             self.main["no_adapt"], self.by_domain["no_adapt"] = self.main["joint"], self.by_domain["joint"]
+            self.costs["no_adapt"] = self.costs["joint"]
         elif evaluator.method.adapts_on != "batch":
             self.main["no_adapt"] = self._score("no_adapt", evaluator.unadapted())
         if not (session.observes or session.online):
@@ -66,21 +73,47 @@ class Scores:
         for name, own in outputs.items():
             self.others[name] = self._dataset.score(rows, decide(own, bool(self._dataset.classes)))
 
+    def score_stream(self, order: Order) -> None:
+        dataset, name = self._dataset, f"stream_{order}"
+        with self._counter(f"{self._split}: {name}", len(dataset.splits[self._split])) as advance:
+            stream = run_stream(self._evaluator, self._split, order, advance)
+        rows, predictions = stream.rows, decide(stream.outputs, bool(dataset.classes))
+        self.others[name] = self._tally(name, rows, predictions)
+        self.costs[name] = {"seconds_per_image": stream.seconds / len(rows), "peak_bytes": stream.peak_bytes}
+        parts = self._each(rows, predictions).tensor_split(min(len(rows), _POINTS))
+        domains, sizes = dataset.domain_of[rows].unique_consecutive(return_counts=True)
+        self.streams[name] = {
+            "images": list(accumulate(map(len, parts))),
+            "values": [part.mean().item() for part in parts],
+            "domains": {dataset.domains[d]: n for d, n in zip(domains.tolist(), sizes.tolist(), strict=True)},
+        }
+
     def details(self) -> dict[str, Any]:
-        return {"comparisons": self.others, "step_size": self.step_size, "by_domain": self.by_domain}
+        details = {"comparisons": self.others, "step_size": self.step_size, "by_domain": self.by_domain}
+        return details | ({"streams": self.streams} if self.streams else {})
 
     def _score(self, name: str, condition: Condition) -> dict[str, float]:
         dataset, rows = self._dataset, self._dataset.splits[self._split]
         with self._counter(f"{self._split}: {name}", len(rows)) as advance:
             outcome = self._evaluator.run(self._split, condition, advance)
-        predictions, labels = decide(outcome.outputs, bool(dataset.classes)), dataset.labels[rows]
+        predictions = decide(outcome.outputs, bool(dataset.classes))
+        self.costs[name] = {"seconds_per_image": outcome.seconds / len(rows)}
         if name in ("joint", "no_adapt", "matched"):
             self.predictions = predictions
         if name == "matched" and outcome.step_sizes:
             self.step_size = fmean(outcome.step_sizes)
-        each = (predictions == labels) if dataset.classes else (predictions - labels).square()
-        domain = dataset.domain_of[rows]
-        means = (domain.bincount(each.double()) / domain.bincount()).tolist()
+        return self._tally(name, rows, predictions)
+
+    def _each(self, rows: Tensor, predictions: Tensor) -> Tensor:
+        """Whether each prediction is right or, for regression, its squared error."""
+        labels = self._dataset.labels[rows]
+        return (
+            (predictions == labels) if self._dataset.classes else (predictions - labels).square()
+        ).double()
+
+    def _tally(self, name: str, rows: Tensor, predictions: Tensor) -> dict[str, float]:
+        dataset, domain = self._dataset, self._dataset.domain_of[rows]
+        means = (domain.bincount(self._each(rows, predictions)) / domain.bincount()).tolist()
         self.by_domain[name] = {dataset.domains[d]: means[d] for d in domain.unique().tolist()}
         return dataset.score(rows, predictions)
 

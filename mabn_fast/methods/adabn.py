@@ -19,6 +19,7 @@ class AdaBn(Method):
     adapts_statistics = True
     adapts_on = "support"
     needs_batch_norm = True
+    trains_plainly = True
 
     def adapt(self, support: Batch) -> Adapted:
         return adabn(self.network, support)

@@ -26,6 +26,7 @@ class AlignNormOptions(NormOptions, PenaltyOptions):
 class AlignNorm(SharedNorm):
     options: AlignNormOptions
     needs_batch_norm = True
+    trains_plainly = False
 
     def joint_updates(self) -> list[Objective]:
         return [self.joint_update(self.joint_loss, domains=self.batch_domains)]

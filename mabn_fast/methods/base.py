@@ -78,6 +78,7 @@ class Method(nn.Module):
     adapts_statistics: ClassVar[bool] = False  # and nothing else
     needs_batch_norm: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False
+    trains_plainly: ClassVar[bool] = False  # its joint stage is ERM's, so a grid trains it once for both
     compares_domains: ClassVar[bool] = False
 
     def __init__(self, network: Network, task: Task, options: Options) -> None:

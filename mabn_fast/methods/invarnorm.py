@@ -29,6 +29,7 @@ class InvarNormOptions(NormOptions, PenaltyOptions):
 class InvarNorm(SharedNorm):
     options: InvarNormOptions
     needs_batch_norm = True
+    trains_plainly = False
 
     def __init__(self, network: Network, task: Task, options: InvarNormOptions) -> None:
         super().__init__(network, task, options)

@@ -34,7 +34,7 @@ class MabnOptions(MamlOptions):
         "meta",
     )
     auxiliary: Literal["byol", "rotation", "mae"] = option("byol", "The self-supervised task.", "head shape")
-    auxiliary_weight: float = option(0.1, "Lambda in Eq. 2.", "meta", risk="overflow")
+    auxiliary_weight: float = option(0.1, "Lambda in Eq. 2.", "both stages", risk="overflow")
     head_hidden: int = option(4096, "Hidden width of BYOL's two heads.", "head shape", between(1, 2**16))
     head_output: int = option(
         256,
@@ -49,7 +49,7 @@ class MabnOptions(MamlOptions):
     byol_target: Literal["ema", "own"] = option(
         "ema",
         "After the joint stage, BYOL's targets come from the frozen average or from the model itself.",
-        "meta",
+        "both stages",
     )
 
 

@@ -30,6 +30,7 @@ class MabnPlus(Method):
     adapts_statistics = True
     adapts_on = "support"
     needs_batch_norm = True
+    trains_plainly = True
 
     def __init__(self, network: Network, task: Task, options: MabnPlusOptions) -> None:
         super().__init__(network, task, options)

@@ -22,6 +22,7 @@ class OnlineOptions(Options):
 class Online(Method):
     options: OnlineOptions
     needs_classes = True
+    trains_plainly = True
 
     def __init__(self, network: Network, task: Task, options: OnlineOptions) -> None:
         super().__init__(network, task, options)

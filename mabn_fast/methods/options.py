@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
-Affects = Literal["origin", "joint", "head shape", "heads", "meta", "test", "rows", "process"]
+Affects = Literal["origin", "joint", "head shape", "heads", "both stages", "meta", "test", "rows", "process"]
 
 
 class Range(NamedTuple):
@@ -26,6 +26,7 @@ class About(NamedTuple):
     help: str
     affects: Affects
     """The earliest part of a run that it changes, which decides whether --reuse and --resume may change it.
+    "both stages" changes the joint stage too, yet --reuse-joint may change it.
     "rows" adds rows to the scores, and "process" changes no result."""
     range: Range = ANY
     risk: Literal["memory", "overflow"] | None = None  # what too large a value leads to

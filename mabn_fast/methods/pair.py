@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mabn_fast.data import Batch
 from mabn_fast.errors import UserError
-from mabn_fast.methods.base import Method, Objective, group_means
+from mabn_fast.methods.base import Method, Objective, StagePlan, group_means
 from mabn_fast.methods.irm import losses_and_penalty
 from mabn_fast.methods.options import OuterOptions, Range, option
 
@@ -29,6 +29,7 @@ class PairOptions(OuterOptions):
 class Pair(Method):
     options: PairOptions
     compares_domains = True
+    trains_plainly = True
 
     @classmethod
     def check(cls, options: PairOptions) -> None:
@@ -44,7 +45,10 @@ class Pair(Method):
     def meta_updates(self) -> list[Objective]:
         update = self.meta_update(self.meta_loss, self.network.parameters(), self.options.meta_lr)
         groups = min(update.groups, self.task.sources)
-        return [replace(update, groups=groups, support=0, separable=False, optimizer="sgd")]
+        return [replace(update, groups=groups, support=0, separable=False, training=True, optimizer="sgd")]
+
+    def meta_stage(self) -> StagePlan:
+        return replace(super().meta_stage(), refreshes=True)
 
     def meta_loss(self, batch: Batch) -> Tensor:
         losses, irm = losses_and_penalty(self.task, self.network(batch.augmented()), batch)

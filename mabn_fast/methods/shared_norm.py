@@ -28,6 +28,7 @@ class NormOptions(Options):
 
 class SharedNorm(Method):
     options: NormOptions
+    trains_plainly = True
 
     def __init__(self, network: Network, task: Task, options: NormOptions) -> None:
         super().__init__(network, task, options)

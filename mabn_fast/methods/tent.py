@@ -13,6 +13,7 @@ class Tent(Method):
     options: Options
     defaults: ClassVar = {"tent": "batch"}
     needs_batch_norm = True
+    trains_plainly = True
 
     @classmethod
     def check(cls, options: Options) -> None:

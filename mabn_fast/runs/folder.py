@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from mabn_fast.config.settings import Settings, affecting, declared
+from mabn_fast.config.settings import Settings, Training, affecting, declared
 from mabn_fast.engine import write_atomically
 from mabn_fast.engine.storage import strict_json
 from mabn_fast.errors import UserError
@@ -37,6 +37,36 @@ class RunFolder:
     def holds_targets(self) -> bool:
         """Whether --all-targets made this folder, which then has a run in it for each target."""
         return (self.path / "all-targets.json").exists()
+
+    @property
+    def holds_grid(self) -> bool:
+        """Whether --seeds or --grid made this folder."""
+        return (self.path / "grid.json").exists()
+
+    def grid(self) -> dict[str, Any]:
+        """The settings that were asked for."""
+        values = self._read("grid.json", "settings")["settings"]
+        from_stored(values | {"method": Training.method})  # refuses those of a newer release
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+    def write_grid(self, asked: dict[str, Any]) -> None:
+        self._write("grid.json", {"settings": asked})
+
+    def costs(self) -> dict[str, Any]:
+        """An older run has none."""
+        return self._read("costs.json", "format") if (self.path / "costs.json").exists() else {}
+
+    def add_costs(self, kind: str, costs: dict[str, Any]) -> None:
+        known = self.costs()
+        self._write("costs.json", known | {kind: known.get(kind, {}) | costs})
+
+    def blueprint(self) -> dict[str, Any] | None:
+        """Only where a model file is shared with another run, and so holds that run's."""
+        own = (self.path / "blueprint.json").exists()
+        return self._read("blueprint.json", "blueprint")["blueprint"] if own else None
+
+    def write_blueprint(self, blueprint: dict[str, Any]) -> None:
+        self._write("blueprint.json", {"blueprint": blueprint})
 
     def shared_settings(self) -> Settings:
         return from_stored(self._read("all-targets.json", "settings")["settings"])

@@ -1,5 +1,6 @@
 """Building a method's model, and storing it with all that is needed to build it again."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,7 @@ from mabn_fast.methods.base import Method, Task
 from mabn_fast.models.network import Network, build_model
 from mabn_fast.models.weights import load_weights
 from mabn_fast.nn.norms import Norms
-from mabn_fast.runs.folder import from_stored
+from mabn_fast.runs.folder import RunFolder, from_stored
 
 
 @dataclass(frozen=True)
@@ -78,13 +79,27 @@ def _built(kind: type[Method], network: Network, task: Task, options: Any, backb
     return kind.form_for(options)(network, task, options)
 
 
-def save_model(path: Path, method: Method, blueprint: Blueprint, history: dict[str, Any]) -> None:
+def save_model(
+    path: Path, method: Method, blueprint: Blueprint, history: dict[str, Any], like: Path | None = None
+) -> None:
+    """If the file `like` holds the very same model, this is a hard link to it, which takes no space."""
+    if like and like.exists() and _holds(like, method, history):
+        with suppress(OSError):  # another file system, or one with no links
+            if like.parent != path.parent:
+                RunFolder(path.parent).write_blueprint(blueprint.to_store())
+            return path.hardlink_to(like.resolve())
     save_tensors(path, method.state_dict(), "model", {"blueprint": blueprint.to_store(), "history": history})
+
+
+def _holds(path: Path, method: Method, history: dict[str, Any]) -> bool:
+    (tensors, metadata), own = load_tensors(path, "model"), method.state_dict()
+    same_names = metadata["history"].keys() == history.keys() and tensors.keys() == own.keys()
+    return same_names and all(torch.equal(tensors[name], own[name].cpu()) for name in own)
 
 
 def load_model(path: Path) -> tuple[Method, Blueprint]:
     tensors, metadata = load_tensors(path, "model")
-    blueprint = Blueprint.from_stored(metadata["blueprint"])
+    blueprint = Blueprint.from_stored(RunFolder(path.parent).blueprint() or metadata["blueprint"])
     if (name := blueprint.settings.training.method) not in METHODS:
         raise UserError(
             f"{path} was trained with --method {name}, which this release lacks. "

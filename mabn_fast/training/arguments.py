@@ -1,6 +1,7 @@
 """From a command line to settings. Flags override the config file, then a stored run, then a preset."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict, field, fields, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
@@ -8,6 +9,7 @@ from typing import Annotated, Any, get_type_hints
 import tyro
 
 from mabn_fast.config.file import read_config
+from mabn_fast.config.grid import grid_points
 from mabn_fast.config.presets import preset
 from mabn_fast.config.settings import (
     GROUPS,
@@ -17,6 +19,7 @@ from mabn_fast.config.settings import (
     affecting,
     check_ranges,
     ignored,
+    merged,
     methods_with,
     resolve,
 )
@@ -24,23 +27,64 @@ from mabn_fast.errors import UserError
 from mabn_fast.methods import METHODS
 from mabn_fast.methods.options import flag
 from mabn_fast.runs.folder import RunFolder
+from mabn_fast.training.datasets import as_folder
+from mabn_fast.training.studies import Study
 
 _ABOUT = "Train a model on source domains, adapt it to each test domain, and score it."
 
 
 def parse_settings(argv: list[str] | None) -> Settings:
+    """Of a command with no --seeds or --grid."""
+    (settings,) = parse_study(argv).runs.values()
+    return settings
+
+
+def parse_study(argv: list[str] | None) -> Study:
     flags = _given(sys.argv[1:] if argv is None else argv)
     check_ranges(flags)
     config = read_config(Path(flags["config"]).expanduser()) if flags.get("config") else {}
-    check_ranges(asked := config | flags)
-    settings = resolve(config, flags, stored=_resumed(asked) or _reused(asked))
-    for name in ignored(settings, asked):
-        owners = ", ".join(methods_with(name))
-        print(
-            f"warning: --method {settings.training.method} ignores {flag(name)}, which is for {owners}.",
-            file=sys.stderr,
-        )
-    return settings
+    check_ranges(config | flags)
+    layers = [_resumed_grid(config | flags), config, flags]
+    asked = merged(layers)
+    if asked.get("seeds") or asked.get("grid"):
+        study = _grid(asked, flags)
+    else:
+        study = Study({Path(): resolve(asked, stored=_resumed(asked) or _reused(asked))}, asked.get("out"))
+    methods = {settings.training.method: settings for settings in study.runs.values()}
+    for name in config | flags:
+        if all(ignored(settings, {name: None}) for settings in methods.values()):
+            _warn_of(name, methods)
+    return study
+
+
+def _grid(asked: Values, flags: Values) -> Study:
+    """A run is given only its own method's options, so that one which lacks an axis isn't repeated."""
+    points, runs = grid_points(tuple(asked.get("grid", ())), tuple(asked.get("seeds", ()))), {}
+    if twice := [name for name in points[0] if name in flags]:
+        raise UserError(f"{flag(twice[0])} is given on its own, and in --grid or --seeds too.")
+    shared = {name: value for name, value in asked.items() if name not in ("grid", "seeds")}
+    used: set[str] = set()
+    for point in points:
+        own = merged([shared, point])
+        unused = ignored(resolve(own, stored=_reused(own)), own)
+        point = {name: value for name, value in point.items() if name not in unused}
+        folder = Path(*(f"{flag(name)[2:]}={as_folder(value, '.')}" for name, value in point.items()))
+        own = {name: value for name, value in own.items() if name not in unused}
+        own["out"] = str(Path(asked["out"], folder)) if asked.get("out") else None
+        runs[folder], used = resolve(own, stored=_resumed(own) or _reused(own)), used | point.keys()
+    if idle := [name for name in points[0] if name not in used]:
+        raise UserError(f"--grid: {flag(idle[0])} is only for {', '.join(methods_with(idle[0]))}.")
+    # With its paths made absolute, so that it resumes from any folder.
+    first = next(iter(runs.values())).values()
+    kept = {name: first[name] if abouts()[name].is_path else value for name, value in asked.items()}
+    return Study(
+        runs, asked.get("out"), {n: v for n, v in kept.items() if n not in ("out", "config", "resume")}
+    )
+
+
+def _warn_of(name: str, methods: Iterable[str]) -> None:
+    chosen, owners = ", ".join(methods), ", ".join(methods_with(name))
+    print(f"warning: --method {chosen} ignores {flag(name)}, which is for {owners}.", file=sys.stderr)
 
 
 def _given(argv: list[str]) -> Values:
@@ -80,6 +124,11 @@ def _grouped_flags() -> Any:
 
 def _annotated(kind: Any, **how: Any) -> Any:
     return Annotated[kind, tyro.conf.arg(**how)]
+
+
+def _resumed_grid(asked: Values) -> Values:
+    folder = RunFolder(asked.get("out") or "")
+    return folder.grid() if asked.get("resume") and asked.get("out") and folder.holds_grid else {}
 
 
 def _resumed(asked: Values) -> Values:

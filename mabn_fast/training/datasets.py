@@ -2,9 +2,42 @@
 
 from pathlib import Path
 
-from mabn_fast.config.settings import Settings, Source
+from mabn_fast.config.settings import Scoring, Settings, Source
 from mabn_fast.data import DATASETS, Dataset, list_domains, open_dataset
+from mabn_fast.data.corruptions import corrupted, corruption_names
+from mabn_fast.data.held_out import validate_on
 from mabn_fast.errors import UserError
+
+
+class OpenData:
+    """Keeps the latest run's images, for the next run to use if it names the same."""
+
+    def __init__(self) -> None:
+        self._clean: dict[object, Dataset] = {}
+        self._corrupted: dict[object, list[Dataset]] = {}
+
+    def clean(self, source: Source, scoring: Scoring) -> Dataset:
+        if (key := (source, scoring.splits)) not in self._clean:
+            self._clean, self._corrupted = {}, {}  # before the next are decoded
+            self._clean[key] = open_data(*key)
+        if scoring.corruptions:
+            corruption_names(scoring.corruptions, self._clean[key])
+        return self._clean[key]
+
+    def corrupted(self, scoring: Scoring) -> list[Dataset]:
+        """One for each scored split of the latest data."""
+        if not scoring.corruptions:
+            return []
+        (dataset,) = self._clean.values()
+        how = (
+            tuple(corruption_names(scoring.corruptions, dataset)),
+            scoring.severity,
+            scoring.corrupted_images,
+        )
+        if (key := (scoring.splits, how)) not in self._corrupted:
+            self._corrupted = {}
+            self._corrupted[key] = [corrupted(dataset, split, *how) for split in scoring.splits]
+        return self._corrupted[key]
 
 
 def open_data(source: Source, splits: tuple[str, ...]) -> Dataset:
@@ -22,6 +55,8 @@ def open_data(source: Source, splits: tuple[str, ...]) -> Dataset:
     )
     if not splits or not set(splits) <= dataset.splits.keys():
         raise UserError(f"--splits takes some of {', '.join(dataset.splits)}, not '{' '.join(splits)}'.")
+    if source.val_domains:
+        validate_on(dataset, source.val_domains)
     return dataset
 
 
@@ -32,8 +67,13 @@ def one_for_each_target(settings: Settings, out: Path) -> list[Settings]:
         raise UserError(
             "--all-targets needs --data that has no test split of its own, and no --target or --reuse."
         )
-    folders = ["".join(c if c.isalnum() or c in " -_" else f"%{ord(c):02X}" for c in t) for t in targets]
-    return [settings.changed(target=t, out=str(out / name)) for t, name in zip(targets, folders, strict=True)]
+    targets = [target for target in targets if target not in source.val_domains] or targets
+    return [settings.changed(target=target, out=str(out / as_folder(target))) for target in targets]
+
+
+def as_folder(value: object, allowed: str = "") -> str:
+    text = " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    return "".join(c if c.isalnum() or c in " -_" + allowed else f"%{ord(c):02X}" for c in text)
 
 
 def _benchmark(source: Source) -> str | None:

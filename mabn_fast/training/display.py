@@ -17,6 +17,8 @@ _MEANINGS = {
     "mismatched": "adapted to another domain",
     "adabn": "AdaBN on the joint model",
     "single_class": "adapted to one class",
+    "stream_shuffled": "one stream, with no reset",
+    "stream_sorted": "the same, class by class",
     "half_no_adapt": "half of the images, unadapted",
     "half_adabn": "that half, with AdaBN",
     "target_labels_classifier": "that half, USES TEST LABELS",

@@ -11,17 +11,17 @@ import torch
 from mabn_fast import engine
 from mabn_fast.config import Settings
 from mabn_fast.engine import World
-from mabn_fast.engine.precision import arithmetic
 from mabn_fast.errors import UserError, imported
+from mabn_fast.evaluation.costs import clock
 from mabn_fast.evaluation.evaluator import Evaluator
 from mabn_fast.evaluation.results import check_comparisons, score_run
 from mabn_fast.kernels.selection import backend_for
 from mabn_fast.methods.base import Method, StagePlan
 from mabn_fast.methods.options import likely_cause
-from mabn_fast.runs.folder import RunFolder, unused_folder
+from mabn_fast.runs.folder import RunFolder
 from mabn_fast.runs.model import Blueprint, load_into, save_model
 from mabn_fast.runs.reuse import check_reuse
-from mabn_fast.training.datasets import one_for_each_target, open_data
+from mabn_fast.training.datasets import OpenData
 from mabn_fast.training.display import Display
 from mabn_fast.training.refresh import source_epoch
 from mabn_fast.training.stages import build_stage, check_fits
@@ -29,54 +29,34 @@ from mabn_fast.training.stages import build_stage, check_fits
 _LOG_LINES = 100
 
 
-def run(settings: Settings) -> None:
-    source = settings.source
-    with World.start(settings.process.device) as world, arithmetic(settings.training.precision):
-        name = source.dataset or (Path(source.data).stem if source.data else "demo")
-        out = Path(settings.process.out or world.on_main(lambda: unused_folder(name)))
-        display = Display(quiet=not world.is_main)
-        if source.all_targets:
-            _run_each_target(settings, RunFolder(out), world, display)
-        else:
-            Trainer(settings.changed(out=str(out)), world, display).execute()
-
-
-def _run_each_target(settings: Settings, parent: RunFolder, world: World, display: Display) -> None:
-    runs = one_for_each_target(settings, parent.path)
-
-    def check_folders() -> None:
-        if parent.started:
-            raise UserError(f"{parent.path} is already in use by a single run. Choose another --out.")
-        for each in runs:
-            RunFolder(each.process.out or "").check_free(settings.process.resume)
-        if parent.holds_targets:
-            parent.check_settings(settings, parent.shared_settings())
-
-    world.on_main(check_folders)
-    for each in runs:
-        one = Trainer(each, world, display)
-        world.on_main(lambda: parent.write_shared_settings(settings))  # so that --resume needs no flags
-        one.execute()
-        del one  # or its model and its cache of images would stay while the next ones are made
-
-
 class Trainer:
-    """Building one finds every mistake that can be known in advance, and writes nothing."""
+    """Building one finds every mistake that can be known in advance, and writes nothing.
 
-    def __init__(self, settings: Settings, world: World, display: Display) -> None:
+    `twin` is a finished run whose joint stage this one would only repeat.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        world: World,
+        display: Display,
+        data: OpenData,
+        twin: RunFolder | None = None,
+    ) -> None:
+        self.data = data
         self.training, self.process = settings.training, settings.process
         self.world, self.display, self.folder = world, display, RunFolder(self.process.out or "")
         world.on_main(lambda: self.folder.check_free(self.process.resume))
         if self.process.tensorboard:
             imported("tensorboard", "--tensorboard")
         self.backend = backend_for(world.device)
-        dataset = self.dataset = open_data(settings.source, settings.scoring.splits)
+        dataset = self.dataset = data.clean(settings.source, settings.scoring)
         display.say(*dataset.summary())
         steps = settings.steps_from_epochs(len(dataset.splits["train"]))
         self.settings = settings.changed(
             **{name: n for name, n in steps.items() if settings.all_options[name] is None}
         )
-        self.reused = self._run_to_reuse()
+        self.reused = self._run_to_reuse(twin)
         sources = len(dataset.by_domain("train"))
         self.blueprint = Blueprint(self.settings, dataset.classes, sources, dataset.preprocessing)
         self.method = self._build_method()
@@ -99,7 +79,10 @@ class Trainer:
                 world.on_main(folder.drop_checkpoints)  # any that a kill left beside the saved model
                 try:
                     self.method.eval().calibrate(source_epoch(self.evaluator))
-                    scores = score_run(self.evaluator, self.settings.scoring, folder, self.display.counter)
+                    scoring = self.settings.scoring
+                    scores = score_run(
+                        self.evaluator, self.data.corrupted(scoring), scoring, folder, self.display.counter
+                    )
                 except KeyboardInterrupt:
                     self.display.say(f"The model is saved. Score it with --out {folder.path} --resume.")
                     raise
@@ -108,11 +91,13 @@ class Trainer:
             self.display.results(world.on_main(folder.results))
         self.display.say(f"The run is in {folder.path}")
 
-    def _run_to_reuse(self) -> RunFolder | None:
+    def _run_to_reuse(self, twin: RunFolder | None) -> RunFolder | None:
         """None once this run has its own model, so that the other may be deleted."""
         path = self.training.reuse or self.training.reuse_joint
-        if not path or self.folder.model.exists():
+        if self.folder.model.exists():
             return None
+        if not path:
+            return twin
         check_reuse(self.settings, source := RunFolder(path), self.dataset.fingerprint())
         return source
 
@@ -122,7 +107,9 @@ class Trainer:
         cause = likely_cause("memory", self.settings.source, self.settings.options)
         torch.manual_seed(training.seed)
         with engine.explain_out_of_memory(cause):
-            method = self.blueprint.build(pretrained=not (started or training.reuse or training.reuse_joint))
+            method = self.blueprint.build(
+                pretrained=not (started or self.reused or training.reuse or training.reuse_joint)
+            )
         check_comparisons(method, self.settings.scoring, training.method)
         for plan in [] if training.reuse else method.stages():
             check_fits(plan, images, self.world, cause)
@@ -148,7 +135,7 @@ class Trainer:
     def _announce(self) -> None:
         training, backend = self.training, self.backend
         weights = "random weights" if training.weights == "none" else training.weights
-        start = training.reuse or training.reuse_joint or weights
+        start = training.reuse or training.reuse_joint or (self.reused.path if self.reused else weights)
         variant = getattr(backend, "variant", backend.name)
         kernels = backend.name if variant == backend.name else f"{backend.name} ({variant})"
         self.display.say(
@@ -160,14 +147,21 @@ class Trainer:
     def _ensure(self, path: Path, is_meta: bool) -> None:
         """Make the joint or the final model, unless an earlier attempt got that far."""
 
+        taken = self.reused if self.training.reuse or not is_meta else None
+        start = taken.path / path.name if taken else self.folder.joint
+
         def save() -> None:
-            save_model(path, self.method, self.blueprint, self.history)
+            if taken:
+                spent = taken.costs().get("training", {})
+                self.folder.add_costs(
+                    "training", {name: spent[name] for name in self.history if name in spent}
+                )
+            save_model(path, self.method, self.blueprint, self.history, like=start)
             self.folder.drop_checkpoints()
 
         if not self.world.on_main(path.exists):
-            taken = self.reused if self.training.reuse or not is_meta else None
             if taken:
-                self.history, _ = load_into(self.method, taken.model if is_meta else taken.joint)
+                self.history, _ = load_into(self.method, start)
             for plan in self.method.stages():
                 if plan.is_meta == is_meta and not (self.has_heads if plan.fills_in else taken):
                     self._train(plan)
@@ -183,7 +177,13 @@ class Trainer:
         if not plan.steps:
             return
         board = self.folder.path / "tensorboard" if process.tensorboard else None
-        with self.display.stage(plan.name, plan.steps, board) as report:
+        steps, start = set[int](), clock(self.world.device)
+        with self.display.stage(plan.name, plan.steps, board) as show:
+
+            def report(record: dict[str, Any]) -> None:
+                steps.add(record["step"])
+                show(record)
+
             self.history[plan.name] = engine.train(
                 build_stage(plan, self.evaluator, training.validations, training.refresh_batches),
                 world=self.world,
@@ -196,6 +196,9 @@ class Trainer:
                 log_every=min(math.ceil(plan.steps / _LOG_LINES), 50),
                 report=report,
             )
+        if steps:  # a resumed stage is taken to have had the same pace before
+            seconds = (clock(self.world.device) - start) * plan.steps / len(steps)
+            self.world.on_main(lambda: self.folder.add_costs("training", {plan.name: seconds}))
 
 
 def _cores() -> int:

@@ -193,13 +193,12 @@ def test_pairs_weights_are_those_of_a_linear_programme():
 @pytest.mark.parametrize(("classes", "preference"), [(CLASSES, (1e-12, 1e-2, 0.99)), (0, (0.1, 0.5, 0.4))])
 def test_pair(classes, preference):
     method, stock = method_and_stock("pair", classes=classes, meta_lr=0.05, preference=preference)
-    weights = list(stock.parameters())
+    weights = list(stock.train().parameters())
     optimizer, scale = sgd(weights, decay=0), torch.ones((), dtype=torch.float64, requires_grad=True)
 
     def step(batch):
         risks, irm = [], 0
-        for own in batch.each_group():
-            outputs = stock(own.augmented())
+        for own, outputs in zip(batch.each_group(), stock(batch.augmented()).chunk(3), strict=True):
             halves = [risk(outputs[start::2] * scale, own.labels[start::2]) for start in (0, 1)]
             irm += math.prod(torch.autograd.grad(half, scale, create_graph=True)[0] for half in halves) / 3
             risks.append(risk(outputs, own.labels))

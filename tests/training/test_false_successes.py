@@ -93,7 +93,7 @@ def test_a_flag_that_the_method_ignores_gives_a_warning(images, tmp_path, capsys
 def test_help_is_grouped_by_method(capsys):
     with pytest.raises(SystemExit):
         main(["--help"])
-    marks = "every method's options", "--joint-lr F", "mabn options", "--inner-lr F", "--blend-lr F"
+    marks = "every method's options", "--joint-lr F", "mabn options", "--inner-steps I", "--blend-lr F"
     text = capsys.readouterr().out.replace("{None}|", "")
     places = [text.index(mark) for mark in marks]
     assert places == sorted(places) and "mabn-plus options" in text[places[-2] : places[-1]]

@@ -1,4 +1,4 @@
-"""The report's folder: report.md, report.csv and the plots."""
+"""The report's folder: report.md, report.csv, report.tex and the plots."""
 
 import csv
 import re
@@ -6,8 +6,10 @@ from pathlib import Path
 
 from mabn_fast.engine import replacing, write_atomically
 from mabn_fast.errors import UserError
+from mabn_fast.evaluation.reports.comparisons import comparisons
 from mabn_fast.evaluation.reports.groups import find_runs, studies
-from mabn_fast.evaluation.reports.plots import plots
+from mabn_fast.evaluation.reports.latex import PREAMBLE, latex_tables
+from mabn_fast.evaluation.reports.plots import Plot, plots
 from mabn_fast.evaluation.reports.summary import summarise
 from mabn_fast.evaluation.reports.tables import CSV_HEADER, csv_rows, escaped, markdown_tables
 
@@ -21,22 +23,31 @@ def write_report(paths: list[str], out: Path, with_plots: bool) -> list[str]:
     blocks = ["# Report", "Figures and error bars are the mean ± the sample deviation over seeds or folds."]
     blocks += [f"Note: {escaped(note)}" for note in notes]
     rows: list[list[object]] = []
-    number = 0
-    for study in found:
+    number, tables = 0, [PREAMBLE]
+    for place, study in enumerate(found, start=1):
         lines = summarise(study)
         rows += csv_rows(study, lines)
         blocks += [f"## {escaped(study.title)}", *markdown_tables(study, lines)]
+        tables += latex_tables(study, lines)
+        for plot in comparisons(study, lines) if with_plots else ():
+            blocks += _saved(plot, out, f"compare-{place}")
         for group in study.groups if with_plots else ():
             number += 1
             blocks.append(f"### Plots: {escaped(group.label)}")
             for plot in plots(study, group, lines):
-                name = re.sub(r"[^\w-]", "_", f"{number}-{group.settings['method']}-{plot.kind}")
-                for suffix, content in plot.files.items():
-                    write_atomically(out / f"{name}.{suffix}", content)
-                blocks += [f"![{plot.kind}]({name}.png)", escaped(plot.caption)]
+                blocks += _saved(plot, out, f"{number}-{group.settings['method']}")
 
     with replacing(out / "report.csv", text=True) as file:
         csv.writer(file).writerows([CSV_HEADER, *rows])
-    with replacing(out / "report.md", text=True) as file:
-        file.write("\n\n".join(blocks) + "\n")
+    for name, parts in ("report.tex", tables), ("report.md", blocks):
+        with replacing(out / name, text=True) as file:
+            file.write("\n\n".join(parts) + "\n")
     return notes
+
+
+def _saved(plot: Plot, out: Path, prefix: str) -> list[str]:
+    """The blocks of Markdown that show it."""
+    name = re.sub(r"[^\w-]", "_", f"{prefix}-{plot.kind}")
+    for suffix, content in plot.files.items():
+        write_atomically(out / f"{name}.{suffix}", content)
+    return [f"![{escaped(plot.kind)}]({name}.png)", escaped(plot.caption)]

@@ -9,24 +9,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mabn_fast.config.settings import Settings, abouts, affecting, with_defaults
+from mabn_fast.config.settings import Settings, abouts, affecting, ignored, with_defaults
 from mabn_fast.errors import UserError
+from mabn_fast.evaluation.reports.papers import MEAN
 from mabn_fast.methods import METHODS
 from mabn_fast.runs.folder import RunFolder
 
 # Runs of one group may differ in which repeat they are, in where things lay, and in what else was scored.
 _REPEAT_AND_PLACES = {"seed", "fold", "target", "data", "reuse", "reuse_joint"}
 
-Repeat = tuple[int, str]  # seed and fold
+Fold = tuple[str, ...]  # PovertyMap's, and the domains that were held out for validation
+Repeat = tuple[int, Fold]  # seed and fold
 
 
 class Run:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self._stored, self.results = folder, folder.settings(), folder.results()
         self.settings = self._stored.values()
-        self.fingerprint = folder.fingerprint()
+        self.fingerprint, self.costs = folder.fingerprint(), folder.costs()
         self.target = self.settings["target"] or ""
-        self.repeat: Repeat = self.settings["seed"], self.settings["fold"]
+        self.repeat: Repeat = self.settings["seed"], (self.settings["fold"], *self.settings["val_domains"])
         try:
             self.dataset, self.metric = self.results["dataset"], self.results["metric"]
             self.sees_test_batch, self.history = self.results["sees_test_batch"], self.results["history"]
@@ -35,6 +37,7 @@ class Run:
                 split: _defined(self.results[split] | each["comparisons"]) for split, each in details
             }
             self.by_domain = {split: each["by_domain"] for split, each in details}
+            self.streams = {split: each.get("streams", {}) for split, each in details}
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"The results.json in {folder.path} is damaged ({error!r}).") from error
 
@@ -43,10 +46,15 @@ class Run:
         """The settings that tell one experiment from another."""
         free = affecting("process", "rows") | _REPEAT_AND_PLACES
         choices = {name: value for name, value in self.settings.items() if name not in free}
+        choices["val_domains"] = "held-out" if choices["val_domains"] else None
         # Each target and fold leaves another number of images, so equal epochs are unequal steps.
         if images := self.results.get("train_images"):
             implied = self._stored.steps_from_epochs(images)
             choices |= {name: None for name, steps in implied.items() if choices[name] == steps}
+        methods = [self.settings[name] for name in ("method", "joint_method") if self.settings[name]]
+        if set(methods) <= METHODS.keys():  # other methods' options say nothing of this run
+            unused = set.intersection(*({*ignored(self._stored.changed(method=m), choices)} for m in methods))
+            return {name: value for name, value in choices.items() if name not in unused}
         return choices
 
 
@@ -80,6 +88,11 @@ class Study:
     @cached_property
     def targets(self) -> list[str]:
         return sorted({run.target for run in self.runs}, key=lambda name: (name.casefold(), name))
+
+    @property
+    def overall(self) -> tuple[str, str]:
+        """The target and metric of the one figure that sums a line up."""
+        return MEAN if len(self.targets) > 1 else self.targets[0], self.metric
 
     @cached_property
     def classifies(self) -> bool:
@@ -138,9 +151,9 @@ def _groups(runs: list[Run], notes: list[str]) -> list[Group]:
     alike: dict[tuple[Any, ...], list[Run]] = defaultdict(list)
     place = {name: index for index, name in enumerate(METHODS)}  # a user's own methods come last
     for run in sorted(runs, key=lambda run: place.get(run.settings["method"], len(place))):
-        alike[tuple(run.choices.values())].append(run)
+        alike[tuple(run.choices.items())].append(run)
     names = dict.fromkeys(name for run in runs for name in run.choices)
-    varying = [name for name in names if len({run.choices.get(name) for run in runs}) > 1]
+    varying = [name for name in names if len({run.choices[name] for run in runs if name in run.choices}) > 1]
     for own in alike.values():
         notes += _doubts(own)
     return [Group(_label(own[0], varying), own) for own in alike.values()]
@@ -154,17 +167,19 @@ def _label(run: Run, varying: list[str]) -> str:
         *(n for n, about in abouts().items() if about.per_method and run.choices.get(n) == usual[n]),
     }
     shown = [name for name in varying if name not in implied and run.choices.get(name) is not None]
-    return ", ".join([method, *(f"{name.replace('_', '-')}={run.choices[name]}" for name in shown)])
+    return ", ".join([method, *(f"{name.replace('_', '-')}={_text(run.choices[name])}" for name in shown)])
+
+
+def _text(value: object) -> str:
+    return " ".join(map(str, value)) or "none" if isinstance(value, tuple) else str(value)
 
 
 def _doubts(runs: list[Run]) -> Iterator[str]:
     same_repeat: dict[tuple[str, Repeat], Run] = {}
-    same_split: dict[tuple[str, str], Run] = {}
+    same_split: dict[tuple[str, Fold], Run] = {}
     for run in runs:
         path = run.folder.path
         if (first := same_repeat.setdefault((run.target, run.repeat), run)) is not run:
             yield f"{path} has the settings and seed of {first.folder.path}, so only its extra rows count."
-        if (
-            first := same_split.setdefault((run.target, run.settings["fold"]), run)
-        ).fingerprint != run.fingerprint:
+        if (first := same_split.setdefault((run.target, run.repeat[1]), run)).fingerprint != run.fingerprint:
             yield f"{path} is averaged with {first.folder.path}, but its images or splits differ."

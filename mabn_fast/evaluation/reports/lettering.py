@@ -7,13 +7,13 @@ from contextlib import suppress
 from matplotlib import font_manager, ft2font
 
 _BASE_FONT = "DejaVu Sans"  # ships with matplotlib
-_LONGEST = 24  # characters
+LONGEST = 24  # characters
 
 
 class Lettering:
     """`fonts` is for matplotlib's font.family. A name that can't be drawn gets a number, listed in `key`."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], longest: int = LONGEST) -> None:
         names = list(dict.fromkeys(names))
         missing = _lacking(font_manager.findfont(_BASE_FONT), set("".join(names)))
         self.fonts = [_BASE_FONT]
@@ -23,7 +23,7 @@ class Lettering:
                     font_manager.fontManager.addfont(path)  # it may be newer than matplotlib's cache
                     self.fonts.append(ft2font.FT2Font(path).family_name)
                     missing = rest
-        unfit = [name for name in names if len(name) > _LONGEST or missing & set(name) or _reversed(name)]
+        unfit = [name for name in names if len(name) > longest or missing & set(name) or _reversed(name)]
         self.key = {name: f"[{number}]" for number, name in enumerate(unfit, start=1)}
 
     def __call__(self, name: str) -> str:

@@ -17,8 +17,7 @@ from sklearn.manifold import TSNE
 
 from mabn_fast.engine import load_tensors
 from mabn_fast.evaluation.reports.groups import Group, Run, Study
-from mabn_fast.evaluation.reports.lettering import Lettering
-from mabn_fast.evaluation.reports.papers import MEAN
+from mabn_fast.evaluation.reports.lettering import LONGEST, Lettering
 from mabn_fast.evaluation.reports.summary import Cell, Line, support_size
 
 _STYLE: dict[Any, Any] = {
@@ -37,8 +36,8 @@ _STYLE: dict[Any, Any] = {
     "text.usetex": False,
     "axes.formatter.use_mathtext": False,
 }
-_BLUE, _ORANGE, _GREY = "#0072B2", "#D55E00", "#666666"  # distinct under colour blindness
-_PAGE, _COLUMN = 6.75, 3.25  # inches
+BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#666666"  # distinct under colour blindness
+PAGE, COLUMN = 6.75, 3.25  # inches
 _NAMED_DOMAINS = 48  # more names than this would overlap
 _CLASSES = 10  # more colours than this can't be told apart
 _FEWEST_POINTS = 4
@@ -60,21 +59,21 @@ def plots(study: Study, group: Group, lines: list[Line]) -> Iterator[Plot]:
 
     if any(run.history for run in group.runs):
         caption = "Training, with one line a run."
-        yield _render("curves", caption, [], partial(_curves, group.runs, metric, scale))
+        yield render("curves", caption, [], partial(_curves, group.runs, metric, scale))
 
     gains = _gains(group.runs, split, 100 if study.classifies else -1)
     if "matched" in gains:
         label = "Accuracy gain (points)" if study.classifies else "Fall in squared error"
         caption = f"Each {split} domain's gain over the joint model, adapted to it or to another domain."
         named = list(gains["matched"]) if len(gains["matched"]) <= _NAMED_DOMAINS else []
-        yield _render("gain", caption, named, partial(_gain, gains, label))
+        yield render("gain", caption, named, partial(_gain, gains, label))
 
-    key = MEAN if len(study.targets) > 1 else study.targets[0], study.metric
+    key = study.overall
     ours = [line for line in lines if line.group is group and line.split == split and not line.paper]
     cells = {line.row: line.cells[key] for line in ours if key in line.cells}
     if any(map(support_size, cells)):
         caption = f"The {split} score against the number of support images."
-        yield _render(
+        yield render(
             "support", caption, [], partial(_support, cells, group.settings["support"], metric, scale)
         )
 
@@ -92,11 +91,13 @@ def plots(study: Study, group: Group, lines: list[Line]) -> Iterator[Plot]:
                 f"t-SNE of the features{f' of {target}' if target else ''}, at seed {run.settings['seed']}."
             )
             kind = "tsne" if len(with_features) == 1 else f"tsne-{number}"
-            yield _render(kind, caption, list(shown.values()), partial(_tsne, arrays, shown))
+            yield render(kind, caption, list(shown.values()), partial(_tsne, arrays, shown))
 
 
-def _render(kind: str, caption: str, names: list[str], draw: Callable[[Lettering], Figure]) -> Plot:
-    lettering, files = Lettering(names), {}
+def render(
+    kind: str, caption: str, names: list[str], draw: Callable[[Lettering], Figure], longest: int = LONGEST
+) -> Plot:
+    lettering, files = Lettering(names, longest), {}
     with matplotlib.rc_context(_STYLE | {"font.family": lettering.fonts}):
         figure = draw(lettering)
         for suffix, metadata in ("png", None), ("pdf", {"CreationDate": None}):
@@ -108,9 +109,9 @@ def _render(kind: str, caption: str, names: list[str], draw: Callable[[Lettering
 
 def _curves(runs: list[Run], metric: str, scale: int, _: Lettering) -> Figure:
     series = {  # a record's key: its panel's axis, and its line's label, style and factor
-        "loss": ("Loss", "Training", {"color": _BLUE}, 1),
-        "val_loss": ("Loss", "Validation", {"color": _ORANGE, "marker": "o"}, 1),
-        "val_score": (f"Validation {metric}", "Validation", {"color": _ORANGE, "marker": "o"}, scale),
+        "loss": ("Loss", "Training", {"color": BLUE}, 1),
+        "val_loss": ("Loss", "Validation", {"color": ORANGE, "marker": "o"}, 1),
+        "val_score": (f"Validation {metric}", "Validation", {"color": ORANGE, "marker": "o"}, scale),
     }
     panels: dict[tuple[str, str], list[Any]] = defaultdict(list)
     for run in runs:
@@ -121,7 +122,7 @@ def _curves(runs: list[Run], metric: str, scale: int, _: Lettering) -> Figure:
                 panels[stage, axis].append((points, label, style))
     rows = 1 if len(panels) <= 3 else 2
     columns = math.ceil(len(panels) / rows)
-    figure = Figure((min(_COLUMN * columns, _PAGE), 2.1 * rows))
+    figure = Figure((min(COLUMN * columns, PAGE), 2.1 * rows))
     for number, ((stage, axis), drawn) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, number)
         named = {}
@@ -151,14 +152,14 @@ def _gain(gains: dict[str, dict[str, Cell]], label: str, lettering: Lettering) -
     matched = gains["matched"]
     domains = sorted(matched, key=lambda domain: -matched[domain].mean)
     few, named, ranks = len(domains) <= 6, len(domains) <= _NAMED_DOMAINS, np.arange(1, len(domains) + 1)
-    figure = Figure((_COLUMN if len(domains) <= 16 else _PAGE, 2.6))
+    figure = Figure((COLUMN if len(domains) <= 16 else PAGE, 2.6))
     axes = figure.subplots()
-    means, deviations = _columns([matched[domain] for domain in domains], 1)
+    means, deviations = means_and_errors([matched[domain] for domain in domains], 1)
     errors: Any = {"yerr": deviations, "error_kw": {"lw": 0.6, "capsize": 0}} if named else {}
-    handles: list[Any] = [axes.bar(ranks, means, 0.7, color=_BLUE, label="Matched", **errors)]
+    handles: list[Any] = [axes.bar(ranks, means, 0.7, color=BLUE, label="Matched", **errors)]
     if others := gains.get("mismatched"):
         heights = [others[domain].mean if domain in others else np.nan for domain in domains]
-        handles += axes.plot(ranks, heights, "D", color=_ORANGE, ms=3 if named else 1.5, label="Mismatched")
+        handles += axes.plot(ranks, heights, "D", color=ORANGE, ms=3 if named else 1.5, label="Mismatched")
     axes.axhline(0, color="black", lw=0.6)
     axes.use_sticky_edges = False
     axes.set(ylabel=label, xlim=(0.3, len(domains) + 0.7))
@@ -176,16 +177,16 @@ def _support(cells: dict[str, Cell], usual: int, metric: str, scale: int, _: Let
         support_size(row): cells[row] for row in cells if support_size(row)
     }
     sizes = sorted(by_size)
-    figure = Figure((_COLUMN, 2.5))
+    figure = Figure((COLUMN, 2.5))
     axes = figure.subplots()
-    means, deviations = _columns([by_size[size] for size in sizes], scale)
-    handles: list[Any] = [axes.errorbar(sizes, means, deviations, fmt="o-", color=_BLUE, label="Adapted")]
+    means, deviations = means_and_errors([by_size[size] for size in sizes], scale)
+    handles: list[Any] = [axes.errorbar(sizes, means, deviations, fmt="o-", color=BLUE, label="Adapted")]
     if adabn := cells.get("adabn"):
         handles.append(
-            axes.errorbar([usual], *_columns([adabn], scale), fmt="s", color=_ORANGE, label="AdaBN")
+            axes.errorbar([usual], *means_and_errors([adabn], scale), fmt="s", color=ORANGE, label="AdaBN")
         )
     if before := cells.get("joint") or cells.get("no_adapt"):
-        handles.append(axes.axhline(before.mean * scale, color=_GREY, ls="--", lw=1, label="Joint model"))
+        handles.append(axes.axhline(before.mean * scale, color=GREY, ls="--", lw=1, label="Joint model"))
     axes.set(
         xscale="log", xlabel="Support images", ylabel=metric[0].upper() + metric[1:] if scale > 1 else metric
     )
@@ -197,7 +198,7 @@ def _support(cells: dict[str, Cell], usual: int, metric: str, scale: int, _: Let
 
 def _tsne(arrays: dict[str, np.ndarray], classes: dict[int, str], lettering: Lettering) -> Figure:
     labels = arrays["labels"]
-    figure = Figure((_PAGE, 3))
+    figure = Figure((PAGE, 3))
     panels = figure.subplots(1, 2)
     dots: Any = {"s": 6 if len(labels) > 200 else 16, "linewidths": 0, "alpha": 0.85}
     for axes, name in zip(panels, ("before", "after"), strict=True):
@@ -223,7 +224,7 @@ def _tsne(arrays: dict[str, np.ndarray], classes: dict[int, str], lettering: Let
     return figure
 
 
-def _columns(cells: list[Cell], scale: int) -> tuple[list[float], list[float]]:
+def means_and_errors(cells: list[Cell], scale: int) -> tuple[list[float], list[float]]:
     """Means and error bars. NaN draws no bar."""
     deviations = [np.nan if cell.deviation is None else cell.deviation * scale for cell in cells]
     return [cell.mean * scale for cell in cells], deviations

@@ -35,11 +35,55 @@ class Line:
     @property
     def sees_test_batch(self) -> bool:
         adapted = self.row == "matched" or self.row.startswith(("mismatched", "support_", "single_class"))
-        return self.group.runs[0].sees_test_batch and adapted
+        return (self.group.runs[0].sees_test_batch and adapted) or (self.is_stream and self._adapts)
+
+    @property
+    def is_headline(self) -> bool:
+        """Our method, as it would be used."""
+        return not self.paper and self.row == ("matched" if self._adapts else "no_adapt")
+
+    @property
+    def is_stream(self) -> bool:
+        return self.row.startswith("stream_")
+
+    @property
+    def label(self) -> str:
+        return self.group.label + f" ({self.row.replace('_', ', ')})" * self.is_stream
+
+    @property
+    def training_seconds(self) -> float | None:
+        """A run's, with any stage that it took from another."""
+        return _mean([sum(run.costs.get("training", {}).values()) for run in self.group.runs])
+
+    @property
+    def seconds_per_image(self) -> float | None:
+        return self._cost("seconds_per_image")
+
+    @property
+    def peak_bytes(self) -> float | None:
+        return self._cost("peak_bytes")
+
+    def _cost(self, name: str) -> float | None:
+        splits = (run.costs.get("scoring", {}).get(self.split, {}) for run in self.group.runs)
+        return _mean([rows.get(self.row, {}).get(name, 0) for rows in splits])
+
+    @property
+    def _adapts(self) -> bool:
+        return any("matched" in run.scores.get(self.split, {}) for run in self.group.runs)
 
 
 def summarise(study: Study) -> list[Line]:
     return [line for group in study.groups for line in _lines(group, study.targets)]
+
+
+def by_split(lines: list[Line]) -> Iterator[tuple[str, list[Line]]]:
+    for split in sorted({line.split for line in lines}, key=lambda split: (split != "test", split)):
+        yield split, [line for line in lines if line.split == split]
+
+
+def _mean(costs: list[float]) -> float | None:
+    """Of the runs that recorded theirs."""
+    return Cell.of([cost for cost in costs if cost]).mean if any(costs) else None
 
 
 def support_size(row: str) -> int:

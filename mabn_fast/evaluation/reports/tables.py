@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from mabn_fast.deploy.destination import as_text
 from mabn_fast.evaluation.reports.groups import Study
 from mabn_fast.evaluation.reports.papers import MEAN
-from mabn_fast.evaluation.reports.summary import Cell, Line
+from mabn_fast.evaluation.reports.summary import Cell, Line, by_split
 
 CSV_HEADER = (
     *("dataset", "group", "split", "row", "target", "metric"),
@@ -23,20 +23,36 @@ def csv_rows(study: Study, lines: list[Line]) -> Iterator[list[object]]:
 
 def markdown_tables(study: Study, lines: list[Line]) -> Iterator[str]:
     """Blocks of Markdown: one table a split, and then what its marks mean."""
-    for split in sorted({line.split for line in lines}, key=lambda split: (split != "test", split)):
-        own = [line for line in lines if line.split == split]
-        title, columns = _by_target(study) if len(study.targets) > 1 else _by_metric(study, own)
+    for split, own in by_split(lines):
+        title, columns = columns_of(study, own)
         yield f"### {escaped(f'{split}: {title}')}"
         header = ["Method", "Row", "Runs", *map(escaped, columns.values())]
-        rule = ["---", "---", *["--:"] * (len(header) - 2)]
-        rows = [_row(line, list(columns), study.classifies) for line in own]
-        yield "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+        yield _table(header, [_row(line, list(columns), study.classifies) for line in own])
+        if timed := [line for line in own if (line.is_headline or line.is_stream) and line.seconds_per_image]:
+            header = ["Method", "Row", "Training (s)", "Adapting and predicting (ms an image)", "Peak (MB)"]
+            yield _table(header, list(map(_costs, timed)))
     if any(line.sees_test_batch for line in lines):
         yield "† Adapts on the very images that it predicts."
     if any(line.row.startswith("target_labels") for line in lines):
         yield "The target_labels rows train on half of each domain's labels. Compare them with the half rows."
     if any(line.paper for line in lines):
         yield "Lines in italics are the papers' figures, at their own image size, weights and schedule."
+
+
+def columns_of(study: Study, lines: list[Line]) -> tuple[str, dict[tuple[str, str], str]]:
+    """A table's title, and its columns' names by target and metric."""
+    return _by_target(study) if len(study.targets) > 1 else _by_metric(study, lines)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    rule = ["---", "---", *["--:"] * (len(header) - 2)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+def _costs(line: Line) -> list[str]:
+    costs = (line.training_seconds, 1), (line.seconds_per_image, 1e3), (line.peak_bytes, 1e-6)
+    figures = (f"{float(f'{cost * unit:.3g}'):g}" if cost else "" for cost, unit in costs)
+    return [escaped(line.group.label), escaped(line.row), *figures]
 
 
 def escaped(text: str) -> str:
@@ -61,7 +77,7 @@ def _by_metric(study: Study, lines: list[Line]) -> tuple[str, dict[tuple[str, st
 
 
 def _row(line: Line, columns: list[tuple[str, str]], percent: bool) -> list[str]:
-    figures = [_figure(line.cells[key], percent) if key in line.cells else "" for key in columns]
+    figures = [figure(line.cells[key], percent) if key in line.cells else "" for key in columns]
     row = escaped(line.row) + (" †" if line.sees_test_batch else "")
     if line.paper:
         return [f"*{cell}*" if cell else "" for cell in (line.paper, row, "", *figures)]
@@ -70,6 +86,6 @@ def _row(line: Line, columns: list[tuple[str, str]], percent: bool) -> list[str]
     return [escaped(line.group.label), row, runs, *figures]
 
 
-def _figure(cell: Cell, percent: bool) -> str:
+def figure(cell: Cell, percent: bool) -> str:
     numbers = [cell.mean] if cell.deviation is None else [cell.mean, cell.deviation]
     return " ± ".join(f"{100 * number:.1f}" if percent else f"{number:.3f}" for number in numbers)

@@ -1,0 +1,84 @@
+"""All the runs of one command: one, or one for each seed, point of a grid and target."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mabn_fast.config.settings import Settings, Values
+from mabn_fast.engine import World
+from mabn_fast.engine.precision import arithmetic
+from mabn_fast.errors import UserError
+from mabn_fast.runs.folder import RunFolder, unused_folder
+from mabn_fast.runs.sharing import joint_recipe
+from mabn_fast.training.datasets import OpenData, one_for_each_target
+from mabn_fast.training.display import Display
+from mabn_fast.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Study:
+    runs: dict[Path, Settings]  # by their folders under --out, with the targets not yet written out
+    out: str | None
+    grid: Values | None = None  # what was asked for, if that has --seeds or --grid
+
+
+def run(settings: Settings) -> None:
+    run_study(Study({Path(): settings}, settings.process.out))
+
+
+def run_study(study: Study) -> None:
+    first = next(iter(study.runs.values()))
+    with World.start(first.process.device) as world:
+        name = first.source.dataset or (Path(first.source.data).stem if first.source.data else "demo")
+        top = RunFolder(study.out or world.on_main(lambda: unused_folder(name)))
+        runs = _each_run(study, top)
+        world.on_main(lambda: _check_folders(study, top, runs))
+        display, data = Display(quiet=not world.is_main), OpenData()
+        trained: dict[object, RunFolder] = {}
+        for settings, parent in runs:
+            recipe = joint_recipe(settings)
+            with arithmetic(settings.training.precision):
+                trainer = Trainer(settings, world, display, data, trained.get(recipe))
+                world.on_main(lambda: _record(study, top, parent))  # noqa: B023
+                trainer.execute()
+            trained.setdefault(recipe, trainer.folder)
+            del trainer  # or its model would stay while the next one is made
+        if study.grid:
+            display.say(f"Compare the {len(runs)} runs with: mabn-fast report {top.path} --out REPORT")
+
+
+def _each_run(study: Study, top: RunFolder) -> list[tuple[Settings, Path]]:
+    """Each with its key in `study.runs`. Those on the same data are together, so that it is opened once."""
+    by_data: dict[object, list[tuple[Settings, Path]]] = {}
+    for folder, settings in study.runs.items():
+        out = top.path / folder
+        own = (
+            one_for_each_target(settings, out)
+            if settings.source.all_targets
+            else [settings.changed(out=str(out))]
+        )
+        for each in own:
+            by_data.setdefault(each.source, []).append((each, folder))
+    return [each for own in by_data.values() for each in own]
+
+
+def _check_folders(study: Study, top: RunFolder, runs: list[tuple[Settings, Path]]) -> None:
+    if study.grid and not top.holds_grid:
+        if top.started or top.holds_targets:
+            raise UserError(f"{top.path} is already in use by other runs. Choose another --out.")
+        top.check_free(resume=False)
+    for folder, settings in study.runs.items():
+        if settings.source.all_targets and (parent := RunFolder(top.path / folder)).started:
+            raise UserError(f"{parent.path} is already in use by a single run. Choose another --out.")
+    for settings, _ in runs:
+        RunFolder(settings.process.out or "").check_free(settings.process.resume)
+    for folder, settings in study.runs.items():
+        if (parent := RunFolder(top.path / folder)).holds_targets:
+            parent.check_settings(settings, parent.shared_settings())
+
+
+def _record(study: Study, top: RunFolder, folder: Path) -> None:
+    """So that --resume needs no flags."""
+    if study.grid:
+        top.write_grid(study.grid)
+    if study.runs[folder].source.all_targets:
+        RunFolder(top.path / folder).write_shared_settings(study.runs[folder])

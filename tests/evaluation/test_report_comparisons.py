@@ -1,0 +1,92 @@
+"""The report across methods, on run folders written here with made-up scores and costs."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+from mabn_fast import report
+from mabn_fast.evaluation.reports.latex import escaped
+from mabn_fast.methods import METHODS
+from mabn_fast.training.arguments import parse_study
+
+TABLES = Path(__file__).parents[2] / "benchmarks" / "tables"
+
+
+@pytest.fixture
+def study(write_run):
+    for seed in 0, 1:
+        for method, rows, seconds in (
+            ("erm", {"no_adapt": 0.5 + 0.2 * seed}, 0.001),
+            ("tent", {"no_adapt": 0.1, "matched": 0.8 + 0.1 * seed}, 0.003),
+        ):
+            run = write_run(rows, name="a&b", method=method, seed=seed, others={"stream_sorted": 0.25})
+            results = json.loads((run / "results.json").read_text())
+            course = {"images": [2, 4], "values": [0.5 * seed, seconds], "domains": {"$x": 2, "y": 2}}
+            results["details"]["test"]["streams"] = {"stream_sorted": course}
+            (run / "results.json").write_text(json.dumps(results))
+            scoring = {row: {"seconds_per_image": seconds} for row in rows}
+            scoring["stream_sorted"] = {"seconds_per_image": 2 * seconds, "peak_bytes": 1.5e6}
+            costs = {
+                "format": 1,
+                "training": {"joint": 10 + 2 * seed, "meta": 1},
+                "scoring": {"test": scoring},
+            }
+            (run / "costs.json").write_text(json.dumps(costs))
+
+
+def test_the_tables_have_each_method_as_it_would_be_used(study, reported, tmp_path):
+    assert "| tent | stream_sorted | 12 | 6 | 1.5 |" in reported()[0]
+    latex = (tmp_path / "out" / "report.tex").read_text()
+    assert re.findall(r"(.*) \\\\", latex) == [
+        "Method & accuracy",
+        r"erm & 60.0 $\pm$ 14.1",
+        r"erm (stream, sorted) & 25.0 $\pm$ 0.0",
+        r"tent$^\dagger$ & 85.0 $\pm$ 7.1",
+        r"tent (stream, sorted)$^\dagger$ & 25.0 $\pm$ 0.0",
+    ]
+    assert r"\caption{a\&b, test: scores (\%)." in latex
+
+
+def test_a_name_stays_text_in_latex():
+    assert escaped("[1] \\input{x}\n50%_$--~^") == (
+        r"{[}1{]} \textbackslash{}input\{x\} 50\%\_\$-{}-\textasciitilde{}\textasciicircum{}"
+    )
+
+
+def test_the_plots_show_those_figures(study, tmp_path, monkeypatch):
+    figures = {}
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.update({figure: 1}))
+    assert report.main([str(tmp_path / "runs"), "--out", str(tmp_path / "out")]) == 0
+    scores, times, stream = (figure.axes for figure in figures)
+    assert [label.get_text() for label in scores[0].get_yticklabels()] == ["erm", "tent"]
+    ends = [bars.lines[2][0].get_segments()[0][:, 0] for bars in scores[0].containers]
+    assert np.allclose(ends, [[60 - 14.142, 60 + 14.142], [85 - 7.071, 85 + 7.071]], atol=1e-3)
+    points = [[bars.lines[0].get_xydata()[0] for bars in axes.containers] for axes in times]
+    assert np.allclose(points, [[[12, 85], [12, 60]], [[3, 85], [1, 60]]])
+    assert np.allclose(
+        [line.get_xydata() for line in stream[0].lines[:2]], [[[1, 25], [3, 0.1]], [[1, 25], [3, 0.3]]]
+    )
+
+
+def test_held_out_domains_are_folds_and_other_methods_options_are_no_labels(write_run, reported):
+    for score, domain in (0.5, "a"), (0.7, "b"):
+        write_run({"no_adapt": score}, method="erm", val_domains=(domain,), content=domain)
+    write_run({"no_adapt": 0.1}, method="erm", head_hidden=3)
+    write_run({"no_adapt": 0.2}, method="mabn", head_hidden=4)
+    markdown, rows = reported()
+    assert {row["group"]: (float(row["mean"]), row["runs"]) for row in rows} == {
+        "mabn": (0.2, "1"),
+        "erm, val-domains=held-out": (0.6, "2"),
+        "erm": (0.1, "1"),
+    }
+    assert "Note" not in markdown
+
+
+@pytest.mark.parametrize(("table", "runs"), [("handwriting", 3 * len(METHODS)), ("pacs", 7), ("stream", 18)])
+def test_the_published_tables_settings_are_accepted(table, runs, capsys):
+    assert len(parse_study(["--config", str(TABLES / f"{table}.toml"), "--data", "any"]).runs) == runs
+    assert not capsys.readouterr().err
