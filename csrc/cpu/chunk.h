@@ -37,7 +37,7 @@ struct Chunk {
     if (places || depth < kDepth || vectors < kVectors) return false;
     int terms = 0;
     for (int i = 0; i < kSamples; ++i) terms += std::popcount(nonzeros(pixels * (2 * i + 1) / (2 * kSamples)));
-    return terms < kDensest * kSamples * kDepth;
+    return terms < densest() * kSamples * kDepth;
   }
 
   void multiply(int64_t begin, int64_t end, bool skips_zeros) const {
@@ -50,8 +50,14 @@ struct Chunk {
   }
 
  private:
-  // Skipping needs a load for every product, and repays that below this share of nonzeros.
-  static constexpr double kDensest = kVectorBytes == 64 ? 0.55 : 0.7;
+  // Skipping needs a load for every product, and repays that below this share of nonzeros. A Xeon's 512-bit
+  // multipliers outrun its loads the most. The choice changes no finite result.
+  static double densest() {
+#ifdef __AVX512F__
+    if (__builtin_cpu_is("intel")) return 0.55;
+#endif
+    return 0.75;
+  }
 
   template <int Rows, int Vectors>
   static MABN_INLINE void each(const auto& visit) {

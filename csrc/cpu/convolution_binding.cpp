@@ -66,18 +66,18 @@ void check_direct(const Convolution& job) {
 }
 
 template <Algorithm Kind>
-Tensor convolve(Tensor x, Tensor weight, Sizes geometry, Sizes size, bool channels_last, bool transposed, MaybeTensor offset,
-                MaybeTensor mean, MaybeTensor var, MaybeTensor gamma, MaybeTensor beta, MaybeTensor domain, int64_t domains,
-                double eps, MaybeTensor residual, int64_t activation, double slope, MaybeTensor sums, MaybeTensor mask) {
+void convolve(Tensor x, Tensor weight, Tensor y, Sizes geometry, bool transposed, MaybeTensor offset, MaybeTensor mean,
+              MaybeTensor var, MaybeTensor gamma, MaybeTensor beta, MaybeTensor domain, int64_t domains, double eps,
+              MaybeTensor residual, int64_t activation, double slope, MaybeTensor sums, MaybeTensor mask) {
   const Geometry g(geometry);
-  const Images from = images_of(x);
+  const Images from = images_of(x), to = images_of(y);
   const int outputs = transposed && Kind != Depthwise, inputs = 1 - outputs;  // the weight's axes
   STD_TORCH_CHECK(weight.dim() == 4 && weight.size(2) == g.down.taps && weight.size(3) == g.across.taps &&
                       (Kind == Depthwise ? weight.size(0) == from.channels && weight.size(1) == 1 : weight.size(inputs) == from.channels),
                   "expected a weight for these channels and taps");
-  Tensor y = empty({from.count, weight.size(outputs), size.at(0), size.at(1)}, x, channels_last);
-  const Images to = images_of(y);
-  STD_TORCH_CHECK(channels_last || !(sums || mask), "what a backward pass needs is written only channels last");
+  STD_TORCH_CHECK(to.count == from.count && to.channels == weight.size(outputs) && y.scalar_type() == x.scalar_type(),
+                  "expected a result for this batch and weight");
+  STD_TORCH_CHECK(to.channels_last || !(sums || mask), "what a backward pass needs is written only channels last");
   const Unpacker in(y, domain, domains, to.channels_last);
   const Finish finish{in.table(offset), {in.table(mean), in.table(var), in.table(gamma), eps}, in.table(beta), in.problem.domain, domains,
                       in.activation(residual), unpack_activation(activation, slope), in.activation(sums), in.mask(mask)};
@@ -87,7 +87,6 @@ Tensor convolve(Tensor x, Tensor weight, Sizes geometry, Sizes size, bool channe
   if (Kind == Direct) check_direct(job), run_direct(job);
   if (Kind == Depthwise) run_depthwise(job);
   if (Kind == Winograd) check_winograd(from, to, g), run_winograd(job, g.tile);
-  return y;
 }
 
 // Shares of the weight's gradient: [shares, outputs, rows, columns, inputs], or depthwise [shares, rows, columns, channels].

@@ -9,6 +9,7 @@ from mabn_fast.functional import convolution, frozen
 from mabn_fast.functional.arguments import PLAIN_TYPES
 from mabn_fast.functional.plan import Plan, records_gradient
 from mabn_fast.kernels.activations import Activation, operands
+from mabn_fast.kernels.compiled import new_activation
 from mabn_fast.kernels.convolution import Kernels
 from mabn_fast.kernels.interface import MaybeTensor
 
@@ -57,7 +58,7 @@ def convolution_norm(
         plan, lines = Plan.of(sums, rows, activation, eps), images * height * width
         mask = x.new_empty(lines, (channels + 7) // 8, dtype=torch.uint8) if plan.keeps_mask else None
         with torch.no_grad():
-            y = kernels.convolve(x, weight, bias, *finish, sums, mask)
+            y = kernels.fill(new_activation(sums), x, weight, bias, *finish, sums, mask)
     except RuntimeError:  # the operator checks each table's shape, dtype and device, and sooner than we could
         return None
     if domain is None:  # in the shape of their gradients

@@ -58,7 +58,7 @@ def _lines(problem: Problem, like: Tensor) -> tuple[int, int]:
     return (images * positions, channels) if problem.channels_last else (images * channels, positions)
 
 
-def _new_activation(like: Tensor, is_second: bool = False) -> Tensor:
+def new_activation(like: Tensor, is_second: bool = False) -> Tensor:
     """A large one on a CPU lies in a slightly larger allocation, for two reasons.
 
     It is soon freed, between tensors of its size that are kept, and glibc can't fit an aligned block into
@@ -105,7 +105,7 @@ class Compiled:
         want_mask: bool,
     ) -> tuple[Tensor, MaybeTensor]:
         x = _dense(problem, x)
-        y, mask = _new_activation(x), None
+        y, mask = new_activation(x), None
         if want_mask:
             lines, length = _lines(problem, x)
             mask = x.new_empty((lines, (length + 7) // 8), dtype=torch.uint8)
@@ -127,8 +127,8 @@ class Compiled:
     ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
         dy = _dense(problem, dy)
         results = (
-            _new_activation(dy) if want[0] else None,
-            _new_activation(dy, is_second=True) if want[1] else None,
+            new_activation(dy) if want[0] else None,
+            new_activation(dy, is_second=True) if want[1] else None,
             _new_sums(problem, dy) if want[2] else None,
             _new_sums(problem, dy) if want[2] else None,
         )
@@ -151,9 +151,9 @@ class Compiled:
         dy, (activation, mask, bias, residual) = _dense(problem, dy), derivative
         is_gated = activation is not None and activation.kind in GATED
         results = (
-            _new_activation(dy) if want[0] else None,
-            _new_activation(dy, is_second=True) if want[1] else None,
-            _new_activation(dy) if want[2] and is_gated else None,
+            new_activation(dy) if want[0] else None,
+            new_activation(dy, is_second=True) if want[1] else None,
+            new_activation(dy) if want[2] and is_gated else None,
             _new_sums(problem, dy) if want[3] else None,
             _new_sums(problem, dy) if want[3] and is_gated else None,
         )

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 _CONVOLVE = (
-    "Tensor x, Tensor weight, int[] geometry, int[] size, bool channels_last, bool transposed, "
+    "(Tensor x, Tensor weight, Tensor(a!) y, int[] geometry, bool transposed, "
     "Tensor? offset=None, Tensor? mean=None, Tensor? var=None, Tensor? gamma=None, Tensor? beta=None, "
     "Tensor? domain=None, int num_domains=1, float eps=0, Tensor? residual=None, "
-    "int activation=0, float slope=0, Tensor(a!)? sums=None, Tensor(b!)? mask=None"
+    "int activation=0, float slope=0, Tensor(b!)? sums=None, Tensor(c!)? mask=None) -> ()"
 )
-_CORRELATE = "Tensor x, Tensor dy, int[] geometry"
+_CORRELATE = "(Tensor x, Tensor dy, int[] geometry) -> Tensor"
 _SCHEMAS = {
     "convolve_direct": _CONVOLVE,
     "convolve_depthwise": _CONVOLVE,
     "convolve_winograd": _CONVOLVE,
     "correlate_depthwise": _CORRELATE,
     "correlate_winograd": _CORRELATE,
-    "move_channels": "Tensor x",
+    "move_channels": "(Tensor x) -> Tensor",
 }
 _CHANNEL_STEP, _STEM_CHANNELS = 32, 16  # as in convolution.h
 # Measured on an AVX2 EPYC. The costs are in multiplications for each pair of channels.
@@ -90,10 +90,8 @@ class Kernels:
         self.stock, self.channels_last, self.layout = stock, channels_last, _LAYOUTS[channels_last]
         # A mask's lines run along the channels. The baseline's threads would share its bytes.
         self.writes_masks = channels_last and stock.weight_shape[0] > 1 and variant != "baseline"
-        self._size = stock.output_size()
-        y = torch.empty(
-            stock.x_shape[0], stock.weight_shape[0], *self._size, device="meta", memory_format=self.layout
-        )
+        y_shape = stock.x_shape[0], stock.weight_shape[0], *stock.output_size()
+        y = torch.empty(y_shape, device="meta", memory_format=self.layout)
         self.y_shape, self.y_strides = y.shape, y.stride()
         self._geometry = *stock.weight_shape[2:], *stock.stride, *stock.padding, tile
         self._operators: Any = getattr(torch.ops, f"mabn_fast_{variant}")
@@ -101,15 +99,20 @@ class Kernels:
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *finish: Any) -> Tensor:
         """`finish` is the rest of the operator's arguments."""
+        return self.fill(x.new_empty_strided(self.y_shape, self.y_strides), x, weight, bias, *finish)
+
+    def fill(self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *finish: Any) -> Tensor:
         bias = bias if bias is None else bias.contiguous()
-        return self._convolve(
-            self._readable(x), weight, self._geometry, self._size, self.channels_last, False, bias, *finish
-        )
+        self._convolve(self._readable(x), weight, y, self._geometry, False, bias, *finish)
+        return y
 
     def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
-        return self._convolve(
-            self._readable(dy), weight, self._geometry, self.stock.x_shape[2:], self.channels_last, True
-        )
+        return self._transposed(dy, weight, self.layout)
+
+    def _transposed(self, dy: Tensor, weight: Tensor, layout: torch.memory_format) -> Tensor:
+        dx = torch.empty(self.stock.x_shape, dtype=dy.dtype, device=dy.device, memory_format=layout)
+        self._convolve(self._readable(dy), weight, dx, self._geometry, True)
+        return dx
 
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
         return self.stock.correlate(x, dy).contiguous(memory_format=self.layout)
@@ -160,8 +163,7 @@ class Direct(Kernels):
 
     def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
         """With a stride, neighbouring results come from different passes, which only channels last suits."""
-        size = self.stock.x_shape[2:]
-        return self._laid_out(self._convolve(self._readable(dy), weight, self._geometry, size, True, True))
+        return self._laid_out(self._transposed(dy, weight, torch.channels_last))
 
 
 class Pointwise(Kernels):
@@ -226,5 +228,5 @@ def fastest(variant: str, stock: Stock, dtype: torch.dtype, channels_last: bool,
 
 
 def declare(variant: str) -> None:
-    for name, arguments in _SCHEMAS.items():
-        torch.library.define(f"mabn_fast_{variant}::{name}", f"({arguments}) -> Tensor")
+    for name, schema in _SCHEMAS.items():
+        torch.library.define(f"mabn_fast_{variant}::{name}", schema)
