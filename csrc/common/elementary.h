@@ -51,7 +51,8 @@ MABN_INLINE V decay(V x) {
     constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in a sum's lowest bits
     const V biased = x * 1.44269504f + kRounder, n = biased - kRounder;
     const V rest = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first product exact
-    const V power = polynomial(rest, 1.f, 1.f, 0.499999934f, 0.166665204f, 0.0416683909f, 0.00836874165f, 0.00138145172f);
+    const V power =
+        polynomial(rest, 1.f, 1.f, 0.499999934f, 0.166665204f, 0.0416683909f, 0.00836874165f, 0.00138145172f);
     return x < -87.f ? V{} : power * (V)((Bits)biased << 23);
   }
 }

@@ -60,7 +60,8 @@ class Unpacker {
             shared ? 0 : t->stride(0)};
   }
 
-  Derivative derivative(Activation f, const MaybeTensor& bits, const MaybeTensor& bias, const MaybeTensor& residual) const {
+  Derivative derivative(Activation f, const MaybeTensor& bits, const MaybeTensor& bias,
+                        const MaybeTensor& residual) const {
     STD_TORCH_CHECK(!f.is_gated() || (bias && !bits), "a gated activation's derivative needs the bias, and no mask");
     return {f, mask(bits), table(bias), activation(residual)};
   }

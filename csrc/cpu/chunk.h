@@ -82,7 +82,8 @@ struct Chunk {
 
   template <int Locality>
   static MABN_INLINE void prefetch_run(const A* run) {
-    for (int at = 0; at < 256; at += kCacheLine) __builtin_prefetch(reinterpret_cast<const char*>(run) + at, 0, Locality);
+    for (int at = 0; at < 256; at += kCacheLine)
+      __builtin_prefetch(reinterpret_cast<const char*>(run) + at, 0, Locality);
   }
 
   MABN_INLINE void prefetch(int64_t pixel) const {
@@ -128,7 +129,8 @@ struct Chunk {
         for (; i < c.depth; ++i, w += kVectors) add(c.places[i], w);
       }
 #pragma GCC unroll 1
-      for (; i + 4 <= c.depth; i += 4, w = opaque(w + 4 * kVectors)) unrolled<4>([&](int u) MABN_ALWAYS { add(i + u, w + u * kVectors); });
+      for (; i + 4 <= c.depth; i += 4, w = opaque(w + 4 * kVectors))
+        unrolled<4>([&](int u) MABN_ALWAYS { add(i + u, w + u * kVectors); });
 #pragma GCC unroll 1
       for (; i < c.depth; ++i, w += kVectors) add(i, w);
       each<Rows, Vectors>([&](int r, int j) MABN_ALWAYS { kept[r * kVectors + j] = sums[r][j]; });

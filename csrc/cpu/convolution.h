@@ -19,7 +19,8 @@ struct Images {
 
   int64_t pixels() const { return height * width; }
   int64_t offset(int64_t image, int64_t pixel, int64_t channel) const {
-    return channels_last ? (image * pixels() + pixel) * channels + channel : (image * channels + channel) * pixels() + pixel;
+    return channels_last ? (image * pixels() + pixel) * channels + channel
+                         : (image * channels + channel) * pixels() + pixel;
   }
 };
 
@@ -70,9 +71,11 @@ struct Correlation {
 
 inline bool is_pointwise(Axis a) { return a.taps == 1 && a.stride == 1 && a.padding == 0; }
 
+constexpr int64_t kStemChannels = 16;
+
 // Too few channels to take a tap at a time, and no tap outside x.
 inline bool is_stem(const Convolution& job) {
-  return job.x.channels < 16 && !job.transposed && job.down.padding == 0 && job.across.padding == 0;
+  return job.x.channels < kStemChannels && !job.transposed && job.down.padding == 0 && job.across.padding == 0;
 }
 
 void run_direct(const Convolution& job);

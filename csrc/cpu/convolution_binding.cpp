@@ -20,8 +20,11 @@ struct Geometry {
   Axis down, across;
   int64_t tile;
 
-  explicit Geometry(const Sizes& g) : down{g.at(0), g.at(2), g.at(4)}, across{g.at(1), g.at(3), g.at(5)}, tile(g.at(6)) {
-    for (Axis a : {down, across}) STD_TORCH_CHECK(a.taps > 0 && a.stride > 0 && a.padding >= 0, "expected taps, a positive stride and no negative padding");
+  explicit Geometry(const Sizes& g)
+      : down{g.at(0), g.at(2), g.at(4)}, across{g.at(1), g.at(3), g.at(5)}, tile(g.at(6)) {
+    for (Axis a : {down, across})
+      STD_TORCH_CHECK(a.taps > 0 && a.stride > 0 && a.padding >= 0,
+                      "expected taps, a positive stride and no negative padding");
   }
 };
 
@@ -49,9 +52,12 @@ Tensor empty(const Sizes& size, const Tensor& like, bool channels_last) {
 }
 
 void check_winograd(const Images& x, const Images& y, const Geometry& g) {
-  for (Axis a : {g.down, g.across}) STD_TORCH_CHECK(a.taps == 3 && a.stride == 1 && a.padding == 1, "expected 3 x 3 taps that keep the size");
-  STD_TORCH_CHECK(x.channels_last && x.height == y.height && x.width == y.width, "expected channels last, and one size");
-  STD_TORCH_CHECK(x.channels % kChannelStep == 0 && y.channels % kChannelStep == 0, "channels must come in multiples of ", kChannelStep);
+  for (Axis a : {g.down, g.across})
+    STD_TORCH_CHECK(a.taps == 3 && a.stride == 1 && a.padding == 1, "expected 3 x 3 taps that keep the size");
+  STD_TORCH_CHECK(x.channels_last && x.height == y.height && x.width == y.width,
+                  "expected channels last, and one size");
+  STD_TORCH_CHECK(x.channels % kChannelStep == 0 && y.channels % kChannelStep == 0,
+                  "channels must come in multiples of ", kChannelStep);
   STD_TORCH_CHECK(g.tile == 3 || g.tile == 4, "a tile has 3 or 4 outputs a side");
 }
 
@@ -59,10 +65,12 @@ void check_direct(const Convolution& job) {
   const auto fits = [](Axis a, int64_t inputs, int64_t outputs) { return (outputs - 1) * a.stride + a.taps <= inputs; };
   const bool has_same_pixels = job.x.height == job.y.height && job.x.width == job.y.width;
   STD_TORCH_CHECK(is_pointwise(job.down) && is_pointwise(job.across) ? has_same_pixels
-                  : is_stem(job) ? fits(job.down, job.x.height, job.y.height) && fits(job.across, job.x.width, job.y.width)
-                                 : job.x.channels_last,
+                  : is_stem(job)
+                      ? fits(job.down, job.x.height, job.y.height) && fits(job.across, job.x.width, job.y.width)
+                      : job.x.channels_last,
                   "expected channels last, or a result of this convolution's size");
-  STD_TORCH_CHECK(job.y.channels_last || !job.transposed || job.across.stride == 1, "a strided transpose gives channels last");
+  STD_TORCH_CHECK(job.y.channels_last || !job.transposed || job.across.stride == 1,
+                  "a strided transpose gives channels last");
 }
 
 template <Algorithm Kind>
@@ -73,14 +81,17 @@ void convolve(Tensor x, Tensor weight, Tensor y, Sizes geometry, bool transposed
   const Images from = images_of(x), to = images_of(y);
   const int outputs = transposed && Kind != Depthwise, inputs = 1 - outputs;  // the weight's axes
   STD_TORCH_CHECK(weight.dim() == 4 && weight.size(2) == g.down.taps && weight.size(3) == g.across.taps &&
-                      (Kind == Depthwise ? weight.size(0) == from.channels && weight.size(1) == 1 : weight.size(inputs) == from.channels),
+                      (Kind == Depthwise ? weight.size(0) == from.channels && weight.size(1) == 1
+                                         : weight.size(inputs) == from.channels),
                   "expected a weight for these channels and taps");
   STD_TORCH_CHECK(to.count == from.count && to.channels == weight.size(outputs) && y.scalar_type() == x.scalar_type(),
                   "expected a result for this batch and weight");
   STD_TORCH_CHECK(to.channels_last || !(sums || mask), "what a backward pass needs is written only channels last");
   const Unpacker in(y, domain, domains, to.channels_last);
-  const Finish finish{in.table(offset), {in.table(mean), in.table(var), in.table(gamma), eps}, in.table(beta), in.problem.domain, domains,
-                      in.activation(residual), unpack_activation(activation, slope), in.activation(sums), in.mask(mask)};
+  const Finish finish{.offset = in.table(offset), .norm = {in.table(mean), in.table(var), in.table(gamma), eps},
+                      .bias = in.table(beta), .domain = in.problem.domain, .domains = domains,
+                      .residual = in.activation(residual), .activation = unpack_activation(activation, slope),
+                      .sums = in.activation(sums), .mask = in.mask(mask)};
   check_domains(in.problem);
   const Weight w{weight.data_ptr(), weight.stride(outputs), weight.stride(inputs), weight.stride(2), weight.stride(3)};
   const Convolution job{is_double(x, weight), transposed, from, to, w, g.down, g.across, finish};
@@ -89,16 +100,19 @@ void convolve(Tensor x, Tensor weight, Tensor y, Sizes geometry, bool transposed
   if (Kind == Winograd) check_winograd(from, to, g), run_winograd(job, g.tile);
 }
 
-// Shares of the weight's gradient: [shares, outputs, rows, columns, inputs], or depthwise [shares, rows, columns, channels].
+// Shares of the weight's gradient: [shares, outputs, rows, columns, inputs],
+// or depthwise [shares, rows, columns, channels].
 template <Algorithm Kind>
 Tensor correlate(Tensor x, Tensor dy, Sizes geometry) {
   const Geometry g(geometry);
   Correlation job{is_double(x, dy), images_of(x), images_of(dy), g.down, g.across, nullptr};
-  STD_TORCH_CHECK(job.x.count == job.dy.count && (Kind == Depthwise ? job.x.channels == job.dy.channels : job.dy.channels_last),
-                  "expected the gradient of this batch's result");
+  STD_TORCH_CHECK(
+      job.x.count == job.dy.count && (Kind == Depthwise ? job.x.channels == job.dy.channels : job.dy.channels_last),
+      "expected the gradient of this batch's result");
   if (Kind == Winograd) check_winograd(job.x, job.dy, g);
   Tensor shares = empty(Kind == Depthwise ? Sizes{depthwise_shares(job), g.down.taps, g.across.taps, job.x.channels}
-                                          : Sizes{winograd_shares(job, g.tile), job.dy.channels, 3, 3, job.x.channels}, x, false);
+                                          : Sizes{winograd_shares(job, g.tile), job.dy.channels, 3, 3, job.x.channels},
+                        x, false);
   job.shares = shares.data_ptr();
   Kind == Depthwise ? run_depthwise(job) : run_winograd(job, g.tile);
   return shares;

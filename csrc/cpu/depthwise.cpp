@@ -24,12 +24,16 @@ class Meetings {
     for (int64_t output = 0; output < outputs; starts_[++output] = all_.size())
       for (int64_t tap = 0; tap < a.taps; ++tap) {
         const int64_t spread = output + a.padding - tap;
-        const int64_t input = !transposed ? output * a.stride + tap - a.padding : spread % a.stride ? -1 : spread / a.stride;
+        const int64_t input = !transposed         ? output * a.stride + tap - a.padding
+                              : spread % a.stride ? -1
+                                                  : spread / a.stride;
         if (input >= 0 && input < inputs) all_.push_back({tap, input});
       }
   }
 
-  std::span<const Meeting> of(int64_t first, int64_t end) const { return {all_.data() + starts_[first], all_.data() + starts_[end]}; }
+  std::span<const Meeting> of(int64_t first, int64_t end) const {
+    return {all_.data() + starts_[first], all_.data() + starts_[end]};
+  }
   std::span<const Meeting> of(int64_t output) const { return of(output, output + 1); }
 
  private:
@@ -68,20 +72,23 @@ struct Piece {
 template <class A>
 struct Division {
   const Images x, y;
-  const int64_t bands = std::min(y.height, std::max<int64_t>(divide_up(y.pixels(), kBandPixels), x.count == 1 && x.channels_last ? 2 : 1));
+  const int64_t bands = std::min(
+      y.height, std::max<int64_t>(divide_up(y.pixels(), kBandPixels), x.count == 1 && x.channels_last ? 2 : 1));
   const int64_t group = x.channels_last ? x.channels : kGroupBytes / sizeof(A), groups = divide_up(x.channels, group);
 
   // Each thread calls start() once, and what that returns on each of its pieces, with the band of x that it reads.
   void for_each(const Meetings& down, const auto& start) const {
-    parallel_for(y.count * bands * groups, divide_up(kGrain * bands, y.pixels() * group), [&](int64_t begin, int64_t end) {
+    const int64_t grain = divide_up(kGrain * bands, y.pixels() * group);
+    parallel_for(y.count * bands * groups, grain, [&](int64_t begin, int64_t end) {
       Band<A> band;
       auto work = start();
       for (int64_t item = begin; item < end; ++item) {
-        const int64_t share = item / groups, channel = item % groups * group;
-        const Piece piece{share, share / bands, y.height * (share % bands) / bands, y.height * (share % bands + 1) / bands,
+        const int64_t share = item / groups, channel = item % groups * group, place = share % bands;
+        const Piece piece{share, share / bands, y.height * place / bands, y.height * (place + 1) / bands,
                           channel, std::min(group, x.channels - channel)};
         int64_t top = x.height, bottom = 0;
-        for (const auto meeting : down.of(piece.top, piece.bottom)) top = std::min(top, meeting.input), bottom = std::max(bottom, meeting.input + 1);
+        for (const auto meeting : down.of(piece.top, piece.bottom))
+          top = std::min(top, meeting.input), bottom = std::max(bottom, meeting.input + 1);
         band.take(x, piece.image, std::min(top, bottom), bottom, piece.channel, piece.channels);
         work(piece, band);
       }
@@ -105,7 +112,8 @@ Buffer<A> arranged_filters(const Convolution& job, int64_t stride) {
   const Weight w = job.weight;
   Buffer<A> filters(job.down.taps * job.across.taps * stride);
   for (int64_t tap = 0; tap < job.down.taps * job.across.taps; ++tap) {
-    const A* from = static_cast<const A*>(w.data) + tap / job.across.taps * w.row_stride + tap % job.across.taps * w.column_stride;
+    const A* from =
+        static_cast<const A*>(w.data) + tap / job.across.taps * w.row_stride + tap % job.across.taps * w.column_stride;
     A* to = filters.data() + tap * stride;
     for (int64_t c = 0; c < job.x.channels; ++c) to[c] = from[c * w.output_stride];
     std::fill(to + job.x.channels, to + stride, A(0));
@@ -113,15 +121,17 @@ Buffer<A> arranged_filters(const Convolution& job, int64_t stride) {
   return filters;
 }
 
-// The sums of a few outputs. `taps` pairs the first one's inputs with their weights, and each next one's lie `step` further.
-// Meanwhile it fetches the inputs that come next and, unless `y` is null, where the sums will go.
+// The sums of a few outputs. `taps` pairs the first one's inputs with their weights, and each next one's lie `step`
+// further. Meanwhile it fetches the inputs that come next and, unless `y` is null, where the sums will go.
 template <class A, int Pixels>
-[[gnu::noinline]] void add_taps(std::span<const std::pair<const A*, const A*>> taps, int64_t step, int64_t channels, A* rows, int64_t row_stride, const A* y, int64_t y_step) {
+[[gnu::noinline]] void add_taps(std::span<const std::pair<const A*, const A*>> taps, int64_t step, int64_t channels,
+                                A* rows, int64_t row_stride, const A* y, int64_t y_step) {
   using V = Lanes<A>;
   for (int64_t c = 0; c < channels; c += kLanes<A>) {
     if (y && !taps.empty())
       unrolled<Pixels>([&](int i) MABN_ALWAYS {
-        __builtin_prefetch(taps.back().first + c + (i + 2 * Pixels) * step, 0, 2), __builtin_prefetch(y + c + i * y_step, 0, 2);
+        __builtin_prefetch(taps.back().first + c + (i + 2 * Pixels) * step, 0, 2);
+        __builtin_prefetch(y + c + i * y_step, 0, 2);
       });
     V sums[Pixels] = {};
     const auto add = [&](auto left) MABN_ALWAYS {
@@ -139,17 +149,20 @@ template <class A>
 void launch(const Convolution& job) {
   constexpr int kLine = Buffer<A>::kLine;
   const Images x = job.x, y = job.y;
-  const Meetings down(job.down, x.height, y.height, job.transposed), across(job.across, x.width, y.width, job.transposed);
+  const Meetings down(job.down, x.height, y.height, job.transposed);
+  const Meetings across(job.across, x.width, y.width, job.transposed);
   const Division<A> division{x, y};
   const Writer<A> writer(job);
-  const int64_t filter_stride = divide_up(x.channels, kLine) * kLine, row_stride = divide_up(division.group, kLine) * kLine;
+  const int64_t filter_stride = divide_up(x.channels, kLine) * kLine;
+  const int64_t row_stride = divide_up(division.group, kLine) * kLine;
   const Buffer<A> filters = arranged_filters<A>(job, filter_stride);
   // Outputs this far apart have the same taps, on inputs that far apart.
   const int64_t period = job.transposed ? job.across.stride : 1, advance = job.transposed ? 1 : job.across.stride;
   // Planes are written in long runs, and channels last while the sums are in the first cache.
   const int64_t lines = y.channels_last ? 1 : divide_up(y.height, division.bands);
   division.for_each(down, [&] {
-    return [&, rows = Buffer<A>(lines * y.width * row_stride), taps = std::vector<std::pair<const A*, const A*>>(job.down.taps * job.across.taps)](
+    return [&, rows = Buffer<A>(lines * y.width * row_stride),
+            taps = std::vector<std::pair<const A*, const A*>>(job.down.taps * job.across.taps)](
                const Piece piece, const Band<A>& band) mutable {
       for (int64_t row = piece.top; row < piece.bottom; ++row) {
         for (int64_t phase = 0; phase < period; ++phase)
@@ -164,14 +177,17 @@ void launch(const Convolution& job) {
             size_t used = 0;
             for (const auto r : down.of(row))
               for (const auto c : meetings)
-                taps[used++] = {band.at(r.input, c.input), filters.data() + (r.tap * job.across.taps + c.tap) * filter_stride + piece.channel};
-            (count == 6 ? add_taps<A, 6> : count == 3 ? add_taps<A, 3> : add_taps<A, 1>)(
-                {taps.data(), used}, advance * band.stride, piece.channels,
-                rows.data() + ((row - piece.top) % lines * y.width + column) * row_stride, period * row_stride,
-                y.channels_last ? static_cast<A*>(y.data) + y.offset(piece.image, row * y.width + column, piece.channel) : nullptr, period * y.channels);
+                taps[used++] = {band.at(r.input, c.input),
+                                filters.data() + (r.tap * job.across.taps + c.tap) * filter_stride + piece.channel};
+            const auto add = count == 6 ? add_taps<A, 6> : count == 3 ? add_taps<A, 3> : add_taps<A, 1>;
+            A* sums = rows.data() + ((row - piece.top) % lines * y.width + column) * row_stride;
+            const A* target = static_cast<A*>(y.data) + y.offset(piece.image, row * y.width + column, piece.channel);
+            add({taps.data(), used}, advance * band.stride, piece.channels, sums, period * row_stride,
+                y.channels_last ? target : nullptr, period * y.channels);
           }
         if (const int64_t held = (row - piece.top) % lines + 1; held == lines || row + 1 == piece.bottom)
-          writer.write(rows.data(), row_stride, {piece.image, (row + 1 - held) * y.width, held * y.width, 1, piece.channel, piece.channels});
+          writer.write(rows.data(), row_stride,
+                       {piece.image, (row + 1 - held) * y.width, held * y.width, 1, piece.channel, piece.channels});
       }
     };
   });
@@ -194,14 +210,17 @@ void launch(const Correlation& job) {
         for (const auto r : down.of(row))
           for (int64_t tap = 0; tap < across.taps; ++tap) {
             const int64_t lead = across.padding - tap, first = divide_up(std::max<int64_t>(lead, 0), across.stride);
-            const int64_t count = std::min(divide_up(std::max<int64_t>(x.width + lead, 0), across.stride), dy.width) - first;
+            const int64_t count =
+                std::min(divide_up(std::max<int64_t>(x.width + lead, 0), across.stride), dy.width) - first;
             const A *values = band.at(r.input, first * across.stride - lead), *slopes = gradients.at(row, first);
             A* totals = share + (r.tap * across.taps + tap) * x.channels;
             in_vectors<A>(piece.channels, [&](int64_t c, auto vectors, auto left) MABN_ALWAYS {
               V sums[vectors] = {};
               const A *value = values + c, *slope = slopes + c;
               for (int64_t i = 0; i < count; ++i, value += x_step, slope += dy_step)
-                unrolled<vectors>([&](int j) MABN_ALWAYS { sums[j] += load_first(value + j * kLanes<A>, left) * load_first(slope + j * kLanes<A>, left); });
+                unrolled<vectors>([&](int j) MABN_ALWAYS {
+                  sums[j] += load_first(value + j * kLanes<A>, left) * load_first(slope + j * kLanes<A>, left);
+                });
               unrolled<vectors>([&](int j) MABN_ALWAYS {
                 A* total = totals + c + j * kLanes<A>;
                 store_first(total, load_first(total, left) + sums[j], left);

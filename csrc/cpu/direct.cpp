@@ -49,14 +49,18 @@ struct Product {
   const int64_t run_chunks = divide_up(run_terms, C::kDepth), chunks = runs * run_chunks;
   const int64_t pixels = job.y.count * down.count * across.count, groups = divide_up(job.y.channels, C::kWidth);
   const int64_t blocks = count_blocks();
-  const std::vector<int64_t> weight_places = find_places(job.weight.row_stride, job.weight.column_stride, job.weight.input_stride, true);
-  const std::vector<int64_t> x_places = is_scattered ? find_places(job.x.offset(0, job.x.width, 0), job.x.offset(0, 1, 0), job.x.offset(0, 0, 1), false) : std::vector<int64_t>();
+  const std::vector<int64_t> weight_places =
+      find_places(job.weight.row_stride, job.weight.column_stride, job.weight.input_stride, true);
+  const std::vector<int64_t> x_places =
+      is_scattered ? find_places(job.x.offset(0, job.x.width, 0), job.x.offset(0, 1, 0), job.x.offset(0, 0, 1), false)
+                   : std::vector<int64_t>();
   const std::vector<A> padding = std::vector<A>(job.x.channels);
 
   int64_t first_term(int64_t chunk) const { return chunk / run_chunks * run_terms + chunk % run_chunks * C::kDepth; }
 
   const A* weights(int64_t chunk, int64_t group) const {
-    return static_cast<const A*>(job.weight.data) + group * C::kWidth * job.weight.output_stride + weight_places[first_term(chunk)];
+    return static_cast<const A*>(job.weight.data) + group * C::kWidth * job.weight.output_stride +
+           weight_places[first_term(chunk)];
   }
 
  private:
@@ -65,7 +69,8 @@ struct Product {
     return count * groups == 1 && pixels >= 2 * kFewestPixels ? 2 : count;
   }
 
-  std::vector<int64_t> find_places(int64_t row_stride, int64_t column_stride, int64_t channel_stride, bool by_tap) const {
+  std::vector<int64_t> find_places(int64_t row_stride, int64_t column_stride, int64_t channel_stride,
+                                   bool by_tap) const {
     std::vector<int64_t> places(taps * job.x.channels);
     for (int64_t r = 0, term = 0; r < down.taps; ++r)
       for (int64_t c = 0; c < across.taps; ++c) {
@@ -98,12 +103,14 @@ class Worker {
     sources_.assign(p.runs * kSlots, p.padding.data());
     for (int64_t slot = 0; slot < pixels_; slot += lines_.back().y.pixels) {
       const int64_t line = (first + slot) / p.across.count, column = (first + slot) % p.across.count;
-      const int64_t image = line / p.down.count, row = line % p.down.count, count = std::min(p.across.count - column, pixels_ - slot);
+      const int64_t image = line / p.down.count, row = line % p.down.count;
+      const int64_t count = std::min(p.across.count - column, pixels_ - slot);
       const Patch to{image, p.down.output[row] * y.width + p.across.output[column], count, p.across.output.step, 0, 0};
       lines_.push_back({to, slot});
       // With planes, each pixel fetches a run of one plane, and together they fetch the pixels that come next.
       for (int64_t i = 0; i < count; ++i)
-        targets_[slot + i] = y.channels_last ? y.offset(image, to.pixel + i * to.step, 0) : y.offset(image, to.pixel + i / C::kWidth * C::kWidth, i % C::kWidth);
+        targets_[slot + i] = y.channels_last ? y.offset(image, to.pixel + i * to.step, 0)
+                                             : y.offset(image, to.pixel + i / C::kWidth * C::kWidth, i % C::kWidth);
       if (!x.channels_last && !p.is_scattered) {
         copy_planes(x, {image, column, count, 1, 0, x.channels}, slot);
         continue;
@@ -111,7 +118,8 @@ class Worker {
       for (int64_t run = 0; run < p.runs; ++run) {
         const int64_t r = p.down.input[row] + run / p.across.taps, c = p.across.input[column] + run % p.across.taps;
         for (int64_t i = 0, at = c; i < count && r >= 0 && r < x.height; ++i, at += p.across.input.step)
-          if (at >= 0 && at < x.width) sources_[run * kSlots + slot + i] = static_cast<const A*>(x.data) + x.offset(image, r * x.width + at, 0);
+          if (at >= 0 && at < x.width)
+            sources_[run * kSlots + slot + i] = static_cast<const A*>(x.data) + x.offset(image, r * x.width + at, 0);
       }
     }
   }
@@ -153,18 +161,21 @@ class Worker {
   }
 
  private:
-  void write(const Product<A>& p, int64_t begin, int64_t end, int64_t output, int64_t outputs, const typename C::Row* sums) const {
+  void write(const Product<A>& p, int64_t begin, int64_t end, int64_t output, int64_t outputs,
+             const typename C::Row* sums) const {
     auto line = std::ranges::upper_bound(lines_, begin, {}, &Line::slot) - 1;
     for (; begin < end; ++line) {
       const Patch y = line->y;
       const int64_t count = std::min(line->slot + y.pixels, end) - begin;
-      p.writer.write(reinterpret_cast<const A*>(sums), C::kWidth, {y.image, y.pixel + (begin - line->slot) * y.step, count, y.step, output, outputs});
+      p.writer.write(reinterpret_cast<const A*>(sums), C::kWidth,
+                     {y.image, y.pixel + (begin - line->slot) * y.step, count, y.step, output, outputs});
       begin += count, sums += count;
     }
   }
 
   void copy_planes(const Images& x, const Patch& patch, int64_t slot) {
-    const int64_t stride = (divide_up(x.channels, Buffer<A>::kLine) | 1) * Buffer<A>::kLine;  // spreads over the cache's sets
+    // An odd number of lines spreads the pixels over the cache's sets.
+    const int64_t stride = (divide_up(x.channels, Buffer<A>::kLine) | 1) * Buffer<A>::kLine;
     if (room_ < pixels_ * stride) copy_ = Buffer<A>(room_ = pixels_ * stride);
     read_rows(x, patch, copy_.data() + slot * stride, stride);
     for (int64_t i = slot; i < slot + patch.pixels; ++i) sources_[i] = copy_.data() + i * stride;
@@ -183,7 +194,8 @@ class Worker {
         if (stride == 1) {
           for (int64_t i = 0; i < rows; ++i) to[i * C::kVectors] = load_first(weight + places[i] + k, outputs - k);
         } else if (is_run) {
-          transpose_square(weight + places[0] + k * stride, stride, outputs - k, rows, reinterpret_cast<A*>(to), C::kWidth);
+          transpose_square(weight + places[0] + k * stride, stride, outputs - k, rows, reinterpret_cast<A*>(to),
+                           C::kWidth);
         } else {
           for (int64_t lane = 0; lane < N; ++lane) {
             const A* filter = weight + std::min(k + lane, outputs - 1) * stride;
@@ -220,10 +232,12 @@ void launch(Convolution job) {
   if (is_pointwise(job.down) && is_pointwise(job.across))  // an image is then one long row
     for (Images* images : {&job.x, &job.y}) images->width *= std::exchange(images->height, 1);
   const Writer<A> writer(job);
-  if (!job.transposed) return launch<A>({job, writer, Walk::forward(job.down, job.y.height), Walk::forward(job.across, job.y.width)});
+  if (!job.transposed)
+    return launch<A>({job, writer, Walk::forward(job.down, job.y.height), Walk::forward(job.across, job.y.width)});
   for (int64_t i = 0; i < std::min(job.down.stride, job.y.height); ++i)
     for (int64_t j = 0; j < std::min(job.across.stride, job.y.width); ++j)
-      launch<A>({job, writer, Walk::transposed(job.down, job.y.height, i), Walk::transposed(job.across, job.y.width, j)});
+      launch<A>(
+          {job, writer, Walk::transposed(job.down, job.y.height, i), Walk::transposed(job.across, job.y.width, j)});
 }
 
 }  // namespace

@@ -22,7 +22,8 @@ struct Coefficients {
   Coefficients(const Problem& problem, const Normaliser& norm, const Table& offset, const Table& p, const Table& q)
       : storage(6 * problem.domains * problem.channels) {
     const int64_t channels = problem.channels, size = problem.domains * channels;
-    mean = storage.data(), s = mean + size, scale = s + size, slope = scale + size, shift = slope + size, bias = shift + size;
+    mean = storage.data(), s = mean + size, scale = s + size;
+    slope = scale + size, shift = slope + size, bias = shift + size;
     const auto spread = [&](const Table table, A* to) {
       for (int64_t d = 0; d < problem.domains; ++d)
         for (int64_t c = 0; c < channels; ++c) to[d * channels + c] = table.at<A>(d, c);
@@ -143,7 +144,8 @@ void compute(const DoubleBackward& job) {
 }
 
 // Mean and biased variance in one pass. The sums are in fp64 and about a pivot, the first value of
-// the domain and channel, so that a large mean cannot cancel the variance. 16-bit values leave fp64 enough digits without.
+// the domain and channel, so that a large mean cannot cancel the variance. 16-bit values leave fp64
+// enough digits without.
 template <class T, class A = Wide<T>>
 void compute(const Statistics& job) {
   constexpr bool kPivots = sizeof(T) > 2;

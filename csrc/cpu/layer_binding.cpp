@@ -17,7 +17,8 @@ Tensor empty(IntHeaderOnlyArrayRef sizes, IntHeaderOnlyArrayRef strides, ScalarT
                        : type == ScalarType::Double ? aoti_torch_dtype_float64()
                                                     : aoti_torch_dtype_float32();
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), code, aoti_torch_device_type_cpu(), 0, &handle));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), code,
+                                                  aoti_torch_device_type_cpu(), 0, &handle));
   return Tensor(handle);
 }
 
@@ -50,11 +51,14 @@ Table row(const Tensor& statistics, int i) {
 
 // With `batches`, the layer is in training mode. Gives y, the batch's statistics and the mask, or for a call
 // that is unusual in any way, nothing.
-std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> forward(Tensor x, MaybeTensor residual, Tensor weight, Tensor bias, Tensor mean,
-                                                          Tensor var, MaybeTensor batches, double momentum, double eps,
-                                                          int64_t activation, double slope, bool for_backward) {
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> forward(Tensor x, MaybeTensor residual, Tensor weight, Tensor bias,
+                                                          Tensor mean, Tensor var, MaybeTensor batches, double momentum,
+                                                          double eps, int64_t activation, double slope,
+                                                          bool for_backward) {
   const ScalarType type = x.scalar_type();
-  if (!(type == ScalarType::Float || type == ScalarType::Double) || !(eps > 0) || x.numel() <= x.size(1) || !is_dense(x)) return {};
+  if (!(type == ScalarType::Float || type == ScalarType::Double) || !(eps > 0) || x.numel() <= x.size(1) ||
+      !is_dense(x))
+    return {};
   for (const Tensor* table : {&weight, &bias, &mean, &var})
     if (!is_like(*table, x, {x.size(1)}, {1})) return {};
   if (residual && !is_like(*residual, x, x.sizes(), x.strides())) return {};
@@ -81,19 +85,25 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> forward(Tensor x, MaybeTensor 
 // Gives dx, dresidual, dweight and dbias. dy has the strides that x had.
 std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
     Tensor dy, MaybeTensor x, MaybeTensor residual, Tensor weight, MaybeTensor bias, MaybeTensor mean, MaybeTensor var,
-    MaybeTensor statistics, MaybeTensor mask, double eps, int64_t activation, double slope, bool want_x, bool want_residual, bool want_sums) {
+    MaybeTensor statistics, MaybeTensor mask, double eps, int64_t activation, double slope, bool want_x,
+    bool want_residual, bool want_sums) {
   const Unpacker in(dy, std::nullopt, 1, prefers_channels_last(dy));
-  const auto wanted = [](bool want, const Tensor& like) { return want ? MaybeTensor(allocate_like(like)) : std::nullopt; };
+  const auto wanted = [](bool want, const Tensor& like) {
+    return want ? MaybeTensor(allocate_like(like)) : std::nullopt;
+  };
   const MaybeTensor dx = wanted(want_x, dy), dresidual = wanted(want_residual, dy);
   const MaybeTensor dweight = wanted(want_sums || statistics, weight), dbias = wanted(want_sums || statistics, weight);
-  Backward job{in.problem, {in.table(mean), in.table(var), in.table(weight), eps}, {}, {}, {}, in.activation(dy), in.activation(x),
-               in.derivative(unpack_activation(activation, slope), mask, bias, residual),
-               nullptr, nullptr, in.sums(dweight), in.sums(dbias)};
+  Backward job{.problem = in.problem, .norm = {in.table(mean), in.table(var), in.table(weight), eps},
+               .dy = in.activation(dy), .x = in.activation(x),
+               .derivative = in.derivative(unpack_activation(activation, slope), mask, bias, residual),
+               .dweight = in.sums(dweight), .dbias = in.sums(dbias)};
   if (statistics) {  // dx needs the sums first
-    STD_TORCH_CHECK(x && is_like(*statistics, dy, {3, in.problem.channels}, {in.problem.channels, 1}), "expected x and its statistics");
+    STD_TORCH_CHECK(x && is_like(*statistics, dy, {3, in.problem.channels}, {in.problem.channels, 1}),
+                    "expected x and its statistics");
     job.norm.mean = row(*statistics, 0), job.norm.var = row(*statistics, 1);
     run(job);
-    job.p = in.table(dweight), job.q = in.table(dbias), job.share = row(*statistics, 2), job.dweight = job.dbias = nullptr;
+    job.p = in.table(dweight), job.q = in.table(dbias), job.share = row(*statistics, 2);
+    job.dweight = job.dbias = nullptr;
   }
   job.dx = in.activation(dx), job.dresidual = in.activation(dresidual);
   if (job.dx || job.dresidual || job.dweight) run(job);

@@ -48,7 +48,8 @@ MABN_INLINE void gather(const A* from, int64_t row_stride, int64_t column_stride
       }
   } else {
     for (int column = 0; column < Vectors * N; ++column)
-      for (int row = 0; row < Rows; ++row) to[row][column / N][column % N] = from[row * row_stride + column * column_stride];
+      for (int row = 0; row < Rows; ++row)
+        to[row][column / N][column % N] = from[row * row_stride + column * column_stride];
   }
 }
 

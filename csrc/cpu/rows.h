@@ -42,13 +42,15 @@ MABN_INLINE void store_first(A* to, Lanes<A> v, int64_t count) {
 
 // to[j][i] = from[i][j], for up to a vector's lanes of each. Zeros complete each vector written.
 template <class A>
-MABN_INLINE void transpose_square(const A* from, int64_t from_stride, int64_t rows, int64_t columns, A* to, int64_t to_stride) {
+MABN_INLINE void transpose_square(const A* from, int64_t from_stride, int64_t rows, int64_t columns, A* to,
+                                  int64_t to_stride) {
   constexpr int N = kLanes<A>;
   Lanes<A> square[N];
   if (rows >= N && columns >= N) {
     unrolled<N>([&](int i) MABN_ALWAYS { square[i] = load_raw<Lanes<A>>(from), from = opaque(from + from_stride); });
   } else {
-    unrolled<N>([&](int i) MABN_ALWAYS { square[i] = i < rows ? load_first(from + i * from_stride, columns) : Lanes<A>{}; });
+    unrolled<N>([&](int i)
+                    MABN_ALWAYS { square[i] = i < rows ? load_first(from + i * from_stride, columns) : Lanes<A>{}; });
   }
   transpose<A>(square);
   unrolled<N>([&](int j) MABN_ALWAYS {
@@ -64,13 +66,15 @@ template <class A>
   if (x.channels_last) {
     const int64_t stride = patch.step * x.channels;
     for (int64_t i = 0; i < patch.pixels; ++i, from += stride, rows += row_stride)
-      for (int64_t c = 0; c < patch.channels; c += N) store_raw(rows + c, load_first(from + c, patch.channels - c), false);
+      for (int64_t c = 0; c < patch.channels; c += N)
+        store_raw(rows + c, load_first(from + c, patch.channels - c), false);
     return;
   }
   const int64_t plane = x.pixels();
   for (int64_t c = 0; c < patch.channels; c += N)
     for (int64_t i = 0; i < patch.pixels; i += N)
-      transpose_square(from + c * plane + i, plane, patch.channels - c, patch.pixels - i, rows + i * row_stride + c, row_stride);
+      transpose_square(from + c * plane + i, plane, patch.channels - c, patch.pixels - i, rows + i * row_stride + c,
+                       row_stride);
 }
 
 }  // namespace mabn::cpu

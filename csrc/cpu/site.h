@@ -77,7 +77,8 @@ struct Site {
     std::memcpy(&bits, from.mask + mask_start + (column >> 3), kMaskBytes);
     bits >>= first_bit();
     const auto times = [&](Activation f, Values t) MABN_ALWAYS {
-      return bundle<K>([&](int k) MABN_ALWAYS { return keep_where<N>(bits, k * N, t.parts[k], leaked(f, t.parts[k])); });
+      return bundle<K>([&](int k)
+                           MABN_ALWAYS { return keep_where<N>(bits, k * N, t.parts[k], leaked(f, t.parts[k])); });
     };
     if (from.activation.kind != Activation::LeakyRelu) [[likely]] ((values = times({Activation::Relu}, values)), ...);
     else ((values = times({Activation::LeakyRelu, from.activation.slope}, values)), ...);

@@ -60,7 +60,8 @@ void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, co
   const auto span = [&](auto lanes, auto width, auto depth, int64_t line, int64_t begin, int64_t end) MABN_ALWAYS {
     using At = Site<T, A, lanes, width, ChannelsLast>;
     const auto terms_at = [&](int64_t line, int64_t column) MABN_ALWAYS {
-      return body(At{line * length, line * problem.mask_bytes_per_line(), column, tile.domain * channels + channel, stream});
+      return body(
+          At{line * length, line * problem.mask_bytes_per_line(), column, tile.domain * channels + channel, stream});
     };
     const auto add_to = [&](A* to, typename At::Values values) MABN_ALWAYS {
       unrolled<width>([&](int k) MABN_ALWAYS {

@@ -82,11 +82,11 @@ struct Winograd {
   }
 
   // The square of pixels centred on a tile. Those outside the image point to `outside`.
-  template <int Side, class T>
-  MABN_INLINE auto pixels(T* images, int64_t channels, int64_t tile, T* outside) const {
+  template <int Side>
+  MABN_INLINE auto pixels(const A* images, int64_t channels, int64_t tile, const A* outside) const {
     const int64_t image = tile / (down * across), margin = (Side - M) / 2;
     const int64_t top = tile / across % down * M - margin, left = tile % across * M - margin;
-    std::array<std::array<T*, Side>, Side> square;
+    std::array<std::array<const A*, Side>, Side> square;
     for (int64_t row = top; row < top + Side; ++row)
       for (int64_t column = left; column < left + Side; ++column) {
         const bool inside = row >= 0 && row < shape.height && column >= 0 && column < shape.width;
@@ -134,7 +134,8 @@ struct Winograd {
   template <auto L>
   static MABN_INLINE void transform_back(const Stack<A> products, int64_t row, const auto& store) {
     for (int lane = 0; lane < kWidth; lane += kLanes<A>)
-      sandwich<L.transposed()>([&](int i, int j) MABN_ALWAYS { return load_raw<V>(products.at(i * kSide + j, row) + lane); },
+      sandwich<L.transposed()>([&](int i, int j)
+                                   MABN_ALWAYS { return load_raw<V>(products.at(i * kSide + j, row) + lane); },
                                [&](int i, int j, V v) MABN_ALWAYS { store(i, j, lane, v); });
   }
 

@@ -68,10 +68,14 @@ template <class A, Activation::Kind Kind>
 
 template <class A>
 Writer<A>::Writer(const Convolution& job)
-    : y_(job.y), finish_(job.finish), width_(job.y.channels + kLanes<A>), coefficients_((1 + 2 * finish_.domains) * width_) {
+    : y_(job.y),
+      finish_(job.finish),
+      width_(job.y.channels + kLanes<A>),
+      coefficients_((1 + 2 * finish_.domains) * width_) {
   const Normaliser norm = finish_.norm;
   const auto read = [&](Table table, int64_t domain, int64_t c) {
-    return table.data ? load_first(static_cast<const A*>(table.data) + domain * table.stride + c, y_.channels - c) : Lanes<A>{};
+    return table.data ? load_first(static_cast<const A*>(table.data) + domain * table.stride + c, y_.channels - c)
+                      : Lanes<A>{};
   };
   for (int64_t c = 0; c < y_.channels; c += kLanes<A>) {
     const Lanes<A> offset = read(finish_.offset, 0, c);

@@ -83,7 +83,8 @@ struct GatedBackwardOperation : GatedGradient<A, 3, 2> {
                                 job.derivative.activation.kind},
                                job.dweight, job.dbias} {}
 
-  __device__ __forceinline__ void apply(const Coefficients<A>& k, const A* in, bool& live, A* out, Pair<A>& tally) const {
+  __device__ __forceinline__ void apply(const Coefficients<A>& k, const A* in, bool& live, A* out,
+                                        Pair<A>& tally) const {
     const A g = gated_gradient(this->kind, this->z(k, in), in[2]), centred = in[0] - k.mean;
     out[0] = pulled_back(g, k.scale, this->tables.p.data ? centred : A(0), k.slope, k.shift);
     out[1] = g;
@@ -96,12 +97,15 @@ struct GatedBackwardOperation : GatedGradient<A, 3, 2> {
 template <class A>
 struct GatedDoubleBackwardOperation : GatedGradient<A, 5, 3> {
   explicit GatedDoubleBackwardOperation(const DoubleBackward& job)
-      : GatedGradient<A, 5, 3>{{{{job.x, job.derivative.residual, job.dy, job.u, job.v}, {job.d_dy, job.d_x, job.d_residual}},
-                                {{job.norm, job.p, job.q}, job.derivative.bias},
-                                job.derivative.activation.kind},
-                               job.d_weight, job.d_bias} {}
+      : GatedGradient<A, 5, 3>{
+            {{{job.x, job.derivative.residual, job.dy, job.u, job.v}, {job.d_dy, job.d_x, job.d_residual}},
+             {{job.norm, job.p, job.q}, job.derivative.bias},
+             job.derivative.activation.kind},
+            job.d_weight,
+            job.d_bias} {}
 
-  __device__ __forceinline__ void apply(const Coefficients<A>& k, const A* in, bool& live, A* out, Pair<A>& tally) const {
+  __device__ __forceinline__ void apply(const Coefficients<A>& k, const A* in, bool& live, A* out,
+                                        Pair<A>& tally) const {
     const A centred = in[0] - k.mean, u = in[3], t = pulled_back(u, k.scale, centred, k.slope, k.shift) + in[4];
     const auto [g, d_dy, c] = gated_curve(this->kind, this->z(k, in), in[2], t);
     out[0] = d_dy, out[1] = g * k.slope + c * k.scale, out[2] = c;

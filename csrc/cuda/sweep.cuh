@@ -54,8 +54,8 @@ __device__ __forceinline__ void merge_threads(Sum (&sums)[N], int rank, int coun
 // flight for each multiprocessor. Beside eight channels' coefficients and sums, four steps would spill.
 // A gated operation has short rounds and few registers, and so more threads in flight.
 template <class Operation, int V, bool ChannelsLast>
-constexpr int kRoundSteps = Operation::kIsGated                               ? (V == 1 ? 2 : 1) * (kHasSums<Operation> ? 1 : 2)
-                            : Operation::kInputs > 2                          ? (V == 1 ? 4 : 2)
+constexpr int kRoundSteps = Operation::kIsGated      ? (V == 1 ? 2 : 1) * (kHasSums<Operation> ? 1 : 2)
+                            : Operation::kInputs > 2 ? (V == 1 ? 4 : 2)
                             : Operation::kReadsMask && ChannelsLast && V == 8 ? 3
                                                                               : (V == 1 ? 8 : 4);
 
@@ -97,7 +97,9 @@ struct Walk {
   }
 
   __device__ __forceinline__ int64_t at(int step) const { return offset + step * hop * unit; }
-  __device__ __forceinline__ int64_t mask_at(int step) const { return mask_offset + step * (hop * mask_unit_bits >> 3); }
+  __device__ __forceinline__ int64_t mask_at(int step) const {
+    return mask_offset + step * (hop * mask_unit_bits >> 3);
+  }
 
   __device__ __forceinline__ void advance() {
     left -= leap, line += leap, offset += leap * unit, mask_offset += leap * mask_unit_bits >> 3;
