@@ -36,7 +36,7 @@ def kernels_for(x: Tensor, weight: Tensor, bias: MaybeTensor, *options: Any) -> 
     is_ours = (weight.dtype, weight.device) == (dtype, device) and not (x.is_meta or _is_cast(x))
     if is_ours and bias is not None:
         is_ours = (bias.dtype, bias.device, bias.shape) == (dtype, device, weight.shape[:1])
-    backend = plan.backend_now(device) if is_ours else None
+    backend: Any = plan.backend_now(device) if is_ours else None
     try:
         return _chosen(backend, dtype, x.shape, x.stride(), weight.shape, weight.stride(), *options)
     except TypeError:  # an option is a list

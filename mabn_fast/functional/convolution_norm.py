@@ -10,7 +10,7 @@ from mabn_fast.functional.arguments import PLAIN_TYPES
 from mabn_fast.functional.plan import Plan, records_gradient
 from mabn_fast.kernels.activations import Activation, operands
 from mabn_fast.kernels.compiled import new_activation
-from mabn_fast.kernels.convolution import Kernels
+from mabn_fast.kernels.convolution import Finish, Kernels
 from mabn_fast.kernels.interface import MaybeTensor
 
 
@@ -39,26 +39,28 @@ def convolution_norm(
     None if the norm is unusual in any way. Its own call then deals with that, or refuses it.
     """
     mean, var, gamma, beta, domain, eps = norm
-    is_plain = PLAIN_TYPES.issuperset(map(type, norm[:4]))
-    rows = len(gamma) if is_plain and gamma.dim() == 2 else 1
-    if not (is_plain and eps > 0 and (rows == 1 or domain is not None)):
+    if not (PLAIN_TYPES.issuperset(map(type, norm[:4])) and eps > 0):
+        return None
+    has_rows = gamma.dim() == 2
+    rows = len(gamma) if has_rows else 1
+    if not (rows == 1 if domain is None else has_rows):
         return None
     added = residual if residual is None else residual.contiguous(memory_format=kernels.layout)
-    finish = mean, var, gamma, beta, domain, rows, eps, added, *operands(activation)
+    finish = Finish(mean, var, gamma, beta, domain, rows, eps, added, *operands(activation))
     try:
         if not (
             torch.is_grad_enabled() and records_gradient(x, weight, bias, residual, mean, var, gamma, beta)
         ):
-            return kernels.convolve(x, weight, bias, *finish)
+            return kernels.fill(kernels.new_result(x), x, weight, bias, finish)
         if not kernels.writes_masks or mean.requires_grad or var.requires_grad:
             return None
         # The kernel also writes what the two layers' backward passes need, and each then enters the graph.
         images, channels, height, width = kernels.y_shape
-        sums = x.new_empty_strided(kernels.y_shape, kernels.y_strides)
+        sums = kernels.new_result(x)
         plan, lines = Plan.of(sums, rows, activation, eps), images * height * width
         mask = x.new_empty(lines, (channels + 7) // 8, dtype=torch.uint8) if plan.keeps_mask else None
         with torch.no_grad():
-            y = kernels.fill(new_activation(sums), x, weight, bias, *finish, sums, mask)
+            y = kernels.fill(new_activation(sums), x, weight, bias, finish._replace(sums=sums, mask=mask))
     except RuntimeError:  # the operator checks each table's shape, dtype and device, and sooner than we could
         return None
     if domain is None:  # in the shape of their gradients

@@ -60,12 +60,16 @@ class _Layer(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> MaybeTensor:
         x, residual, weight, bias, (operators, activation, rest) = inputs
         y, statistics, mask = operators[0](x, residual, weight, bias, *rest, True)
-        ctx.facts = operators[1], activation, rest[4:], x.stride()
+        if y is None:
+            return None
+        mean, var, _, _, *options = rest
+        ctx.facts = operators[1], activation, options, x.stride()
         if activation is None or activation.kind not in GATED:
             residual = bias = None
             if statistics is None and not ctx.needs_input_grad[2]:  # only the weight's gradient reads x
                 x = None
-        mean, var = rest[:2] if statistics is None else (None, None)
+        if statistics is not None:
+            mean = var = None
         ctx.save_for_backward(x, residual, weight, bias, mean, var, statistics, mask)
         return y
 
@@ -75,12 +79,17 @@ class _Layer(torch.autograd.Function):
         if torch.is_grad_enabled() or not is_plain_eager() or type(dy) is not Tensor:
             return *_in_general(ctx, dy), None
         need_x, need_residual, need_weight, need_bias, _ = ctx.needs_input_grad
-        dense = dy if dy.stride() == strides else dy.new_empty_strided(dy.shape, strides).copy_(dy)
+        x, residual, *saved = ctx.saved_tensors  # a hook may have given them other strides
+        dense = _with_strides(dy, strides), _with_strides(x, strides), _with_strides(residual, strides)
         want = need_x, need_residual and activation is not None, need_weight or need_bias
-        dx, dresidual, dweight, dbias = backward(dense, *ctx.saved_tensors, *options, *want)
+        dx, dresidual, dweight, dbias = backward(*dense, *saved, *options, *want)
         if need_residual and activation is None:
             dresidual = dy
         return dx, dresidual, dweight if need_weight else None, dbias if need_bias else None, None
+
+
+def _with_strides(t: MaybeTensor, strides: tuple[int, ...]) -> MaybeTensor:
+    return t if t is None or t.stride() == strides else t.new_empty_strided(t.shape, strides).copy_(t)
 
 
 def _in_general(ctx: Any, dy: Tensor) -> tuple[MaybeTensor, ...]:

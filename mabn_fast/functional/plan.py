@@ -53,7 +53,7 @@ def backend_now(device: torch.device) -> Backend:
 
 def eager_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` without its Python, which only serves transforms. For calls outside any."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:

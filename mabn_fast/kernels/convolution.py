@@ -40,6 +40,23 @@ class Use(NamedTuple):
     is_recorded: bool = True  # by autograd, which costs more in Python than in torch's C++
 
 
+class Finish(NamedTuple):
+    """What our kernels do to their sums as they write them: the operators' arguments after the bias."""
+
+    mean: Tensor
+    var: Tensor
+    gamma: Tensor
+    beta: Tensor
+    domain: Tensor | None
+    num_domains: int
+    eps: float
+    residual: Tensor | None
+    activation: int
+    slope: float
+    sums: Tensor | None = None  # filled for a backward pass, as is the mask
+    mask: Tensor | None = None
+
+
 class Stock(NamedTuple):
     """One call's geometry, with torch's kernels for it. Each option has a number for each axis."""
 
@@ -97,13 +114,17 @@ class Kernels:
         self._operators: Any = getattr(torch.ops, f"mabn_fast_{variant}")
         self._convolve = getattr(self._operators, f"convolve_{self.algorithm}").default
 
-    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *finish: Any) -> Tensor:
-        """`finish` is the rest of the operator's arguments."""
-        return self.fill(x.new_empty_strided(self.y_shape, self.y_strides), x, weight, bias, *finish)
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.fill(self.new_result(x), x, weight, bias, None)
 
-    def fill(self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *finish: Any) -> Tensor:
+    def new_result(self, x: Tensor) -> Tensor:
+        return x.new_empty_strided(self.y_shape, self.y_strides)
+
+    def fill(
+        self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, finish: Finish | None
+    ) -> Tensor:
         bias = bias if bias is None else bias.contiguous()
-        self._convolve(self._readable(x), weight, y, self._geometry, False, bias, *finish)
+        self._convolve(self._readable(x), weight, y, self._geometry, False, bias, *(finish or ()))
         return y
 
     def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -48,8 +49,9 @@ def by_domain(
         # With the images side by side as groups of one, torch's kernel applies each one's row itself.
         index = as_domain(domain, x, len(gamma))
         assert index is not None
-        rows = (table.index_select(0, index).flatten().to(norm.weight.dtype) for table in (gamma, beta))
-        return F.group_norm(x.flatten(0, 1)[None], len(x) * norm.num_groups, *rows, eps=norm.eps).view_as(x)
+        weight, bias = (F.embedding(index, table).flatten().to(norm.weight.dtype) for table in (gamma, beta))
+        groups = len(x) * norm.num_groups
+        return torch.group_norm(x.flatten(0, 1)[None], groups, weight, bias, norm.eps).view_as(x)
     h, channels = standardise(x), gamma.shape[1]
     identity = gamma.new_zeros(channels), gamma.new_ones(channels)
     if _AXES[name] == 1:

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from mabn_fast.kernels import native
-from mabn_fast.kernels.convolution import Depthwise, Direct, Pointwise, Stem, Stock, Winograd
+from mabn_fast.kernels.activations import Activation, operands
+from mabn_fast.kernels.convolution import Depthwise, Direct, Finish, Pointwise, Stem, Stock, Winograd
 
 DTYPES = st.sampled_from([torch.float32, torch.float64])
 every_variant = pytest.mark.parametrize("variant", native.instruction_sets())
@@ -142,7 +143,8 @@ def test_skipping_zeros_changes_no_bit(variant):
     kernels = Pointwise(stock := call_of((20, 160, 4, 4), (96, 160, 1, 1), (1, 1), (0, 0)), variant, True)
     x, weight, _ = tensors(stock)
     x[0] *= torch.rand_like(x[0]) > 0.8
-    assert torch.equal(kernels.convolve(x, weight)[:1], kernels.convolve(x[:1], weight))
+    alone = Pointwise(stock._replace(x_shape=x[:1].shape), variant, True)
+    assert torch.equal(kernels.convolve(x, weight)[:1], alone.convolve(x[:1], weight))
 
 
 @every_variant
@@ -162,12 +164,15 @@ def test_only_zeros_are_skipped(variant, zeros, value):
 def test_the_number_of_threads_changes_nothing(kind):
     weight, groups = ((64, 1, 3, 3), 64) if kind is Depthwise else ((96, 64, 3, 3), 1)
     stock = call_of((5, 64, 21, 22), weight, (1, 1), (1, 1), groups)
-    kernels = kind(stock, native.instruction_sets()[0], False, 4)
+    kernels, last = (kind(stock, native.instruction_sets()[0], layout, 4) for layout in (False, True))
     inputs, before, results = tensors(stock, zeros=0.3, channels_last=False), torch.get_num_threads(), []
+    relu = Finish(*torch.rand(4, weight[0]), None, 1, 0.1, None, *operands(Activation("relu")))
     try:
         for threads in 1, 5:
             torch.set_num_threads(threads)
-            results.append(three_results(kernels, *inputs)[: 2 if kind is Direct else 3])
+            y, sums, mask = *map(last.new_result, inputs[:2]), torch.empty(5 * 21 * 22, weight[0] // 8).byte()
+            last.fill(y, *inputs[:2], None, relu._replace(sums=sums, mask=mask))
+            results.append([y, sums, mask, *three_results(kernels, *inputs)[: 2 if kind is Direct else 3]])
     finally:
         torch.set_num_threads(before)
     assert_close(*results, rtol=0, atol=0)
@@ -188,3 +193,18 @@ def test_the_operators_refuse_other_shapes(kind, x, weight, message):
     kernels = kind(call_of(x, weight, (1, 1), (1, 1)), "baseline", True, 4)
     with pytest.raises(RuntimeError, match=message):
         kernels.convolve(torch.zeros(x), torch.zeros(weight))
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        torch.empty(2, 8, 4, 4),
+        torch.empty(1, 7, 4, 4),
+        torch.empty(1, 8, 4, 5),
+        torch.empty(1, 8, 4, 4).double(),
+    ],
+)
+def test_the_operators_refuse_another_result(y):
+    kernels = Pointwise(call_of((1, 3, 4, 4), (8, 3, 1, 1), (1, 1), (0, 0)), "baseline", False)
+    with pytest.raises(RuntimeError, match="a result"):
+        kernels.fill(y, torch.zeros(1, 3, 4, 4), torch.zeros(8, 3, 1, 1), None, None)

@@ -41,7 +41,9 @@ def test_fails_on_a_wrong_second_order(monkeypatch, capsys, no_gpu, factor):
     backend = native.cpu()
     stock = backend.double_backward
     monkeypatch.setattr(
-        backend, "double_backward", lambda *arguments: [t * factor for t in stock(*arguments)]
+        backend,
+        "double_backward",
+        lambda *arguments: [t if t is None else t * factor for t in stock(*arguments)],
     )
     assert info.main([]) == 1
     printed = capsys.readouterr().out

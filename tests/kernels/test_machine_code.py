@@ -58,11 +58,15 @@ def test_cuda(architecture):
 
 # Line lengths that are no multiple of 16, the only thing that Triton would find out for itself.
 TRITON_CASES = {
-    75: [Case((2, 16, 10, 20), dtype="bf16", domains="none", kind="relu6")],
+    75: [
+        Case((2, 16, 10, 20), dtype="bf16", domains="none", kind="relu6"),
+        Case((2, 16, 8, 8), kind="hardswish"),
+    ],
     80: [Case((2, 16, 14, 14)), Case((2, 120, 14, 14), True, "fp16", "none", kind="gelu")],
     90: [
         Case((2, 16, 10, 20), dtype="bf16"),
         Case((2, 252, 7, 7), True, kind="silu"),
+        Case((2, 16, 8, 8), kind="gelu_tanh"),
         Case((1100, 6), True, "fp64", kind="leaky_relu"),
     ],
 }

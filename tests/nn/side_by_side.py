@@ -64,7 +64,7 @@ def assert_same(stock, fused, x=None, modes=(False, True), **kwargs):
 def counting_kernels():
     """Counts the forward kernels that run, under the names that `explain` uses."""
     counts, backend = Counter(), plan.backend_for(torch.device("cpu"))
-    forward, convolve = backend.forward, convolution_kernels.Kernels.convolve
+    forward, fill = backend.forward, convolution_kernels.Kernels.fill
 
     def count(residual, code):
         counts["bn" + "+add" * (residual is not None) + ["", *(f"+{kind}" for kind in KINDS)][code]] += 1
@@ -78,17 +78,17 @@ def counting_kernels():
             count(args[1], args[9])
         return results
 
-    def counted_convolution(self, x, weight, bias=None, *finish):
-        y = convolve(self, x, weight, bias, *finish)
+    def counted_convolution(self, y, x, weight, bias, finish):
+        fill(self, y, x, weight, bias, finish)
         if finish:
-            count(*finish[7:9])
+            count(finish.residual, finish.activation)
         return y
 
     operators = backend.layer_operators
     with (
         mock.patch.object(backend, "forward", counted),
         mock.patch.object(backend, "layer_operators", operators and (counted_layer, operators[1])),
-        mock.patch.object(convolution_kernels.Kernels, "convolve", counted_convolution),
+        mock.patch.object(convolution_kernels.Kernels, "fill", counted_convolution),
     ):
         yield counts
 

@@ -368,6 +368,13 @@ def test_activation_modules():
         assert list(kernels(fused)) == [finding.kernel for finding in mabn_fast.explain(fused)]
 
 
+def test_a_patched_activation_runs_as_it_is(monkeypatch):
+    for module, _ in activation_modules():
+        stock, fused = pair(nn.Sequential(nn.BatchNorm2d(4), module))
+        monkeypatch.setattr(type(module), "forward", lambda _, x: 2 * x)
+        assert_same(stock, fused)
+
+
 def test_an_in_place_sum_keeps_its_dtype():
     stock, fused = (model.float() for model in pair(Block(downsample=False)))
     with torch.autocast("cpu", torch.bfloat16):

@@ -29,6 +29,7 @@ from mabn_fast.functional import layer as small_layer
 from mabn_fast.kernels import convolution as kernels
 from mabn_fast.kernels import native
 from mabn_fast.nn import batch_norm
+from mabn_fast.nn.norms import Columns, Norms
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 0.03}
 
@@ -172,6 +173,7 @@ class Subclass(torch.Tensor):
 
 KINDS = kernels.Winograd, kernels.Depthwise, kernels.Direct, kernels.Pointwise, kernels.Stem
 LAYOUTS, BATCHES = ["NCHW", "channels last"], ["one image", "several"]
+EXTRAS = "domain", "residual", "sums", "mask"
 
 
 @contextmanager
@@ -236,6 +238,24 @@ class FinishedWithResidual(Finished):
 
 
 ACTIVATIONS = nn.Identity(), nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.2), nn.SiLU(), nn.Hardswish(), nn.GELU()
+ACTIVATIONS += (nn.GELU("tanh"),)
+
+
+@contextmanager
+def finishing_on_every_kernel(monkeypatch):
+    """A kernel that refused its norm would give the right result too, through the norm's own call."""
+
+    def spy(chosen, y, x, weight, bias, finish):
+        fill(chosen, y, x, weight, bias, finish)
+        if finish:
+            traits = LAYOUTS[chosen.channels_last], *(n for n in EXTRAS if getattr(finish, n) is not None)
+            seen.update((type(chosen), trait) for trait in traits)
+        return y
+
+    seen, fill = set(), kernels.Kernels.fill
+    monkeypatch.setattr(kernels.Kernels, "fill", spy)
+    yield
+    assert not set(itertools.product(KINDS, [*LAYOUTS, *EXTRAS])) - seen
 
 
 def test_convolutions_that_apply_their_norm(monkeypatch):
@@ -247,9 +267,17 @@ def test_convolutions_that_apply_their_norm(monkeypatch):
         parts = zip(rows, *(t.split(1) for t in inputs), strict=True)
         return torch.cat([functional_call(model, row, tuple(part)) for row, *part in parts])
 
+    def indexing_one_row(model, x, *residual):
+        with Norms.every(model).lend([Columns(model.bn.weight, model.bn.bias, torch.zeros(len(x)).long())]):
+            return model(x, *residual)
+
     scales = [((3, 17), (5, 6, 9)), ((20, 1), (4, 7)), *SCALES[1:3], SCALES[-1]]
     cells = itertools.product(scales, [torch.float32, torch.float64], [1, 3], range(8))
-    with reaching_every_kernel(monkeypatch, "Stem"), reaching_every_line(convolution_norm, kernels.Stem):
+    with (
+        reaching_every_kernel(monkeypatch, "Stem"),
+        finishing_on_every_kernel(monkeypatch),
+        reaching_every_line(convolution_norm, kernels.Stem),
+    ):
         for seed, (scale, dtype, images, _) in enumerate(cells):
             draw = Draw(seed)
             on_a_drawn_instruction_set(monkeypatch, seed)
@@ -270,6 +298,8 @@ def test_convolutions_that_apply_their_norm(monkeypatch):
                 calls = partial(lent, domain), partial(image_by_image, domain)
                 inputs.insert(0, torch.randn(2, 2, layer.out_channels, dtype=dtype))
                 model.bn.requires_grad_(False)
+            elif seed % 19 == 0:
+                calls = indexing_one_row, None
             layer.weight.requires_grad_(draw.random() < 0.5)
             with torch.no_grad():
                 draw.compare(model, inputs, dtype, *calls)
@@ -331,7 +361,7 @@ def test_batch_norm():
     )
     # One is for no cotangent at all, and the other for a convolution that has applied the norm.
     with reaching_every_line(*dispatch, *autograd, but=["return (None,) * 10", "return known"]):
-        for seed in range(150):
+        for seed in range(250):
             draw = Draw(seed)
             dtype = draw.one(torch.float32, torch.float64)
             layer, shape = draw_batch_norm(draw, dtype)

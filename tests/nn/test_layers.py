@@ -135,6 +135,15 @@ def test_a_training_call_between_an_eval_call_and_its_backward():
     assert_close(*map(gradient, layers()))
 
 
+@both_modes
+def test_saved_tensors_may_come_back_in_another_layout(training):
+    stock, fused = (layer.train(training) for layer in layers())
+    x, residual = (images().contiguous(memory_format=torch.channels_last).requires_grad_() for _ in range(2))
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda t: t):
+        results = {fused: fused(x, residual, "silu"), stock: nn.functional.silu(stock(x) + residual)}
+    assert_close(*(torch.autograd.grad(y.sin().sum(), (x, residual, n.weight)) for n, y in results.items()))
+
+
 def test_running_statistics_stay_out_of_the_graph():
     _, fused = layers()
     fused(images().requires_grad_())

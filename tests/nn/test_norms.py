@@ -135,6 +135,14 @@ def test_an_index_out_of_range_is_an_error(kind, index):
         norms.model(torch.randn(2, 4, 3, 2))
 
 
+def test_groups_of_one_value():
+    norms = Norms.every(nn.GroupNorm(4, 4))
+    tables = torch.randn(3, 2, 4)
+    with norms.lend(norms.columns(tables, DOMAIN)):
+        y = norms.model(torch.zeros(5, 4, 1, 1))
+    assert_close(y.flatten(1), tables[DOMAIN, 1])
+
+
 def test_a_patched_layer_norm_runs_as_it_is(monkeypatch):
     stock = nn.LayerNorm.forward
     monkeypatch.setattr(nn.LayerNorm, "forward", wraps(stock)(lambda self, x: stock(self, x).square()))

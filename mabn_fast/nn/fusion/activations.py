@@ -37,6 +37,7 @@ FORMS: dict[Any, str | Callable[..., Activation | None]] = {
     nn.LeakyReLU: lambda module: _leaky_relu(module.negative_slope),
     nn.GELU: lambda module: _gelu(approximate=module.approximate),
 }
+_FORWARDS = {kind: kind.forward for kind in FORMS if hasattr(kind, "forward")}  # as they came
 # Other libraries' classes and functions, by name, so that none is imported.
 FOREIGN_FORMS = {
     "timm.layers.activations": {
@@ -63,6 +64,8 @@ def kind_of(function: Any, *args: Any, **kwargs: Any) -> Activation | None:
     key: Any
     if isinstance(function, nn.Module):
         key, args = type(function), (function, *args)
+        if _is_patched(key):
+            return None
     elif isinstance(function, FunctionType | BuiltinFunctionType):
         key = function
     else:
@@ -70,6 +73,12 @@ def kind_of(function: Any, *args: Any, **kwargs: Any) -> Activation | None:
     if (form := FORMS.get(key)) is None and key.__module__ in FOREIGN_FORMS:
         form = FOREIGN_FORMS[key.__module__].get(key.__name__)
     return NAMED[form] if isinstance(form, str) else form(*args, **kwargs) if form else None
+
+
+def _is_patched(kind: Any) -> bool:
+    if kind in _FORWARDS:
+        return kind.forward is not _FORWARDS[kind]
+    return getattr(kind.forward, "__module__", None) != kind.__module__
 
 
 def fusable_kind(function: Any, *args: Any, **kwargs: Any) -> Activation | None:

@@ -30,7 +30,8 @@ class Chain:
         if frozen := self._finish():
             own = kind.own_activation(norm)
             if not own or (activation is None and self.residual is None):
-                y = convolution_norm(*self._call, frozen, self.residual, own or activation)
+                kernels, x, weight, bias = self._call
+                y = convolution_norm(kernels, x, weight, bias, frozen, self.residual, own or activation)
                 if y is not None:
                     return y
         return kind.forward(norm, self._convolved(), self.residual, activation)
