@@ -1,5 +1,6 @@
 """Measuring time and memory. They vary from run to run, so they are kept out of results.json."""
 
+import os
 import time
 from collections.abc import Callable
 from itertools import accumulate
@@ -39,6 +40,7 @@ def peak_memory(work: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and end to stderr
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     assert profile.kineto_results is not None

@@ -41,7 +41,7 @@ class MetaReg(Method):
         return [self.joint_update(self.joint_loss, self.network.parameters())]
 
     def joint_loss(self, batch: Batch) -> Tensor:
-        return super().joint_loss(batch) + self.penalty(1.0) * self._regulariser(self._head())
+        return super().joint_loss(batch) + self.penalty(1.0) * (self.penalties * self._head().abs()).sum()
 
     def supervised_loss(self, batch: Batch) -> Tensor:
         return (
@@ -53,13 +53,10 @@ class MetaReg(Method):
         features, labels = self.features(batch.augmented()).detach(), batch.labels
         heads = self._own_heads(batch).detach().requires_grad_()
         for _ in range(INNER_STEPS):
-            loss = self._risk(heads, features, labels) + self._regulariser(heads)
-            heads = heads - INNER_LR * torch.autograd.grad(loss, heads, create_graph=True)[0]
+            (slope,) = torch.autograd.grad(self._risk(heads, features, labels), heads, create_graph=True)
+            heads = heads - INNER_LR * (slope + self.penalties * heads.detach().sign())
         others = other_groups(batch)
         return self._risk(heads, regrouped(features, others), regrouped(labels, others)) / batch.groups
-
-    def _regulariser(self, heads: Tensor) -> Tensor:
-        return (self.penalties * heads.abs()).sum()
 
     def _risk(self, heads: Tensor, features: Tensor, labels: Tensor) -> Tensor:
         """The sum over groups, each under its own head."""
