@@ -4,6 +4,7 @@ Our convolutions skip zeros, so their speed depends on the weights and the image
 where timm can get their weights, and images are photos where there are any. `USED` says what was found.
 """
 
+import copy
 import os
 from functools import cache
 from pathlib import Path
@@ -21,39 +22,36 @@ USED = {}
 
 def model(name, device, layout="channels-last"):
     """One of torchvision's, frozen and in eval mode, with the same weights at every call."""
-    with torch.device("meta"):
-        empty = torchvision.models.get_model(name, **_options(name))
-    empty.load_state_dict({key: value.clone() for key, value in _weights(name).items()}, assign=True)
-    return empty.eval().requires_grad_(False).to(device, memory_format=LAYOUTS[layout])
-
-
-def _options(name):
-    return {"aux_logits": False, "init_weights": True} if name == "googlenet" else {}
+    return copy.deepcopy(_built(name)).eval().requires_grad_(False).to(device, memory_format=LAYOUTS[layout])
 
 
 @cache
-def _weights(name):
+@torch.no_grad()
+def _built(name):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        options = {"aux_logits": False, "init_weights": True} if name == "googlenet" else {}
+        built = torchvision.models.get_model(name, **options)
     if name in PRETRAINED:
         try:
             import timm
 
-            weights = timm.create_model(PRETRAINED[name], pretrained=True).state_dict()
+            built.load_state_dict(timm.create_model(PRETRAINED[name], pretrained=True).state_dict())
             USED[name] = f"{name} is timm's {PRETRAINED[name]}"
-            return weights
+            return built
         except (ImportError, OSError) as error:
             USED[name] = f"{name} has RANDOM weights ({type(error).__name__})"
     else:
         USED["others"] = "other models have random weights, with statistics measured on the images"
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.manual_seed(0)
-        fresh = torchvision.models.get_model(name, **_options(name))
-        for module_name, module in fresh.named_modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                module.momentum = 1.0
-                if module_name.endswith(("bn2" if name == "resnet18" else "bn3", "f.c.1")):
-                    module.weight.fill_(0.2)  # a block's last, as after training
-        fresh(images(8, 96, "cpu"))
-    return fresh.state_dict()
+    for module_name, module in built.named_modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+            if module_name.endswith(("bn2" if name == "resnet18" else "bn3", "f.c.1")):
+                module.weight.fill_(0.2)  # a block's last, as after training
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)  # for stochastic depth
+        built(images(8, 96, "cpu"))
+    return built
 
 
 def pixels(count, size, seed=0):
