@@ -84,7 +84,10 @@ void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, co
     for (int64_t begin = 0; begin < wide; begin += piece)
       span(kConstant<N>, kConstant<kWidth<A>>, depth, line, begin, std::min(begin + piece, wide));
     span(kConstant<N>, kConstant<1>, depth, line, wide, whole);
-    span(kConstant<1>, kConstant<1>, depth, line, whole, length);
+    int64_t done = whole;
+    if constexpr (ChannelsLast && N > 8)  // mobile networks' channels come in eights
+      span(kConstant<8>, kConstant<1>, depth, line, whole, done = length - length % 8);
+    span(kConstant<1>, kConstant<1>, depth, line, done, length);
     if (!ChannelsLast && ++channel == channels) channel = 0;
   };
 

@@ -28,6 +28,7 @@ _CHANNEL_STEP, _STEM_CHANNELS = 32, 16  # as in convolution.h
 # Measured on an AVX2 EPYC. The costs are in multiplications for each pair of channels.
 _FILTER_COST, _TRANSFORM_COST = 300, 16
 _FEWEST_PIXELS, _FEWEST_CHANNELS, _FEWEST_PRODUCTS = 4, 64, 1 << 23
+_CHEAP_IN_TORCH = 20480  # values of one image, up to which torch itself uses a plain matrix product
 _TUNED_VARIANTS = ("avx2", "avx512")  # on the baseline, only Winograd's algorithm is sure to beat torch
 _LAYOUTS = torch.contiguous_format, torch.channels_last
 
@@ -192,6 +193,17 @@ class Pointwise(Kernels):
 
     algorithm, reads_planes = "direct", True
 
+    def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
+        """One image is a matrix in either layout, and their product is a much cheaper call."""
+        if len(x) > 1:
+            return super().correlate(x, dy)
+        outputs, inputs = self.stock.weight_shape[:2]
+        dweight = torch.empty(
+            self.stock.weight_shape, dtype=x.dtype, device=x.device, memory_format=self.layout
+        )
+        torch.mm(dy.reshape(outputs, -1), x.reshape(inputs, -1).T, out=dweight.view(outputs, inputs))
+        return dweight
+
 
 class Stem(Kernels):
     """The same for a few input channels. It pads them first, so that the kernel meets no edge."""
@@ -234,16 +246,19 @@ def fastest(variant: str, stock: Stock, dtype: torch.dtype, channels_last: bool,
     if variant not in _TUNED_VARIANTS:
         return stock
     if stock.groups > 1:
-        is_torchs_best = channels_last and max(taps) <= 3 and use.is_recorded and not use.is_finished
+        is_trained = use.is_recorded and not use.is_finished
+        is_torchs_best = is_trained and channels_last and images > 1 and max(taps) <= 3
         return Depthwise(*options) if (inputs, outputs) == (1, stock.groups) and not is_torchs_best else stock
     # Our plain sums are no faster than torch's. They win by sparing the norm its pass, by skipping zeros,
     # or, where the call itself is most of the cost, by a cheaper one.
     products = pixels * math.prod(stock.weight_shape)
     is_large = pixels >= _FEWEST_PIXELS and products >= _FEWEST_PRODUCTS * (4 if use.is_recorded else 1)
     skips = is_large and min(inputs, outputs) >= _FEWEST_CHANNELS
-    if not (use.is_finished or skips or not (is_large or use.is_recorded)):
+    is_pointwise = shape == ([1, 1], (1, 1), (0, 0), 1)
+    is_cheaper = not use.is_recorded or (is_pointwise and images == 1 and inputs * pixels > _CHEAP_IN_TORCH)
+    if not (use.is_finished or skips or (is_cheaper and not is_large)):
         return stock
-    if shape == ([1, 1], (1, 1), (0, 0), 1):
+    if is_pointwise:
         return Pointwise(*options)
     return (Stem if inputs < _STEM_CHANNELS else Direct)(*options)
 

@@ -197,7 +197,7 @@ CASES = [
 ]
 
 # Whole packs and single elements in both layouts, where each dtype meets each gated activation.
-_FOUR = [Case((2, 3, 6, 6)), Case((3, 2, 7, 7)), Case((2, 52, 2), True), Case((5, 37), True)]
+_FOUR = [Case((2, 3, 6, 6)), Case((3, 2, 7, 7)), Case((2, 60, 2), True), Case((5, 37), True)]
 ACTIVATION_CASES = [
     *(
         replace(case, kind=sorted(GATED)[(index + index // 4) % 4])

@@ -299,3 +299,14 @@ def test_a_convolution_that_was_changed_is_called(layers, change, monkeypatch):
     for layer in pair:
         change(layer[0], monkeypatch)
     assert_close(*(layer(x) for layer in pair), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_one_images_weight_gradient_is_a_product_that_autocast_leaves_alone(layout):
+    stock = nn.Sequential(nn.Conv2d(64, 96, 1), PassOn()).to(memory_format=layout)
+    x, dy = (torch.randn(1, channels, 5, 6).contiguous(memory_format=layout) for channels in (64, 96))
+    y, (expected,) = convert(stock)(x), torch.autograd.grad(stock(x), stock[0].weight, dy)
+    with Calls() as calls, torch.autocast("cpu"):
+        (actual,) = torch.autograd.grad(y, stock[0].weight, dy)
+    assert not calls
+    assert_close(actual, expected)
