@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from mabn_fast.adaptation.blend import blended_table
 from mabn_fast.data import Batch, unlabeled
 from mabn_fast.data.demo import open_demo
 from mabn_fast.methods.adabn import adabn
@@ -46,6 +47,7 @@ def accuracies(method, dataset, sites):
         columns = {
             "unadapted": method.norms.table()[None],
             "AdaBN": adabn(method.network, batch(support))["table"],
+            "blend": blended_table(method.norms, [batch(support).plain()])[None],
         }
         for name, table in (columns | {"matched": tables[number], "mismatched": tables[number - 1]}).items():
             right = (

@@ -18,70 +18,75 @@ from table import RESNETS, figure, gain, predictions, pretrained
 import mabn_fast
 
 SOURCES = 200
-COLUMNS = "none", "adabn", "blend", "fitted", "mismatched"
 
 
-def sites(pixels, labels, count):
+def site_of(name, number, pixels, labels, count):
     """Each starts further along the photos, so that together they cover them all."""
-    for number, name in enumerate(["clean", *photos.CORRUPTIONS]):
-        size = len(pixels) if name == "clean" else photos.SUPPORT + count
-        chosen = (np.arange(size) + number * count) % len(pixels)
+    chosen = (np.arange(photos.SUPPORT + count) + number * count) % len(pixels)
+    np.random.seed(number)
+    own = [each if name == "clean" else imagecorruptions.corrupt(each, 5, name) for each in pixels[chosen]]
+    return photos.Site(
+        *photos.as_tensor(own).tensor_split([photos.SUPPORT]), labels[chosen[photos.SUPPORT :]]
+    )
 
-        def make(name=name, chosen=chosen, number=number):
-            np.random.seed(number)
-            own = pixels[chosen]
-            images = photos.as_tensor(
-                own if name == "clean" else [imagecorruptions.corrupt(p, 5, name) for p in own]
-            )
-            return photos.Site(*images.tensor_split([photos.SUPPORT]), labels[chosen[photos.SUPPORT :]])
 
-        yield name, make
+def measure(name, previous, site, plain, fitted, options):
+    """Whether each photo is right, by column. "mismatched" takes the previous corruption's site."""
+    normalise = pretrained(RESNETS[0])[1]
+    support, scored = normalise(site.support), normalise(site.scored)
+    sites = {"none": None, "adabn": plain.adapt(support, method="adabn"), "blend": plain.adapt(support)}
+    for seed, adapter in fitted.items():
+        sites[f"fitted {seed}"] = own = adapter.adapt(support)
+        own.save(options.out / f"{name} {seed}.site")
+    if previous:
+        seed = options.seeds[0]
+        sites["mismatched"] = plain.load_site(options.out / f"{previous} {seed}.site")
+    return {
+        key: (predictions(plain.folded(own), scored) == site.labels).tolist() for key, own in sites.items()
+    }
+
+
+def show(name, scores):
+    seeds = [own for key, own in scores.items() if key.startswith("fitted")]
+    scores = scores | {"fitted": torch.stack(seeds).float().mean(0)}
+    cells = ", ".join(f"{key} {figure(own):.1f}" for key, own in scores.items())
+    print(f"{name}: {cells}; over the blend {gain(scores, 'fitted', 'blend')}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("imagenet", type=Path, help="224 px photos, and labels.csv with path and label")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--support", type=int, default=24, help="photos an episode, to adapt to")
+    parser.add_argument("--query", type=int, default=12, help="and to score")
     parser.add_argument("--scored", type=int, default=64, help="photos a corruption")
+    parser.add_argument("--bf16", action="store_true", help="fit, adapt and score under autocast")
     options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
 
     (model, normalise), (pixels, labels) = pretrained(RESNETS[0]), photos.read(options.imagenet)
     sources, others = np.split(np.random.default_rng(0).permutation(len(pixels)), [SOURCES])
-    learned = options.out / f"seed {options.seed}.safetensors"
-    if not learned.exists():
-        images = normalise(photos.as_tensor(pixels[sources]))
-        mabn_fast.Adapter(model).fit(images, options.steps, seed=options.seed).save(learned)
-    plain, fitted = mabn_fast.Adapter(model), mabn_fast.Adapter(model, learned=learned)
+    plain, fitted = mabn_fast.Adapter(model), {}
+    for seed in options.seeds:
+        if not (path := options.out / f"seed {seed}.safetensors").exists():
+            how = {name: getattr(options, name) for name in ("steps", "support", "query", "bf16")}
+            mabn_fast.Adapter(model).fit(normalise(photos.as_tensor(pixels[sources])), seed=seed, **how).save(
+                path
+            )
+        fitted[seed] = mabn_fast.Adapter(model, learned=path)
 
-    results, previous = {}, None
-    for name, make in sites(pixels[others], labels[others], options.scored):
-        path, stored = (options.out / f"seed {options.seed} {name}.{kind}" for kind in ("json", "site"))
-        if not path.exists():
-            site = make()
-            support, scored = normalise(site.support), normalise(site.scored)
-            adapted = {
-                "none": None,
-                "adabn": plain.adapt(support, method="adabn"),
-                "blend": plain.adapt(support),
-            }
-            adapted |= {"fitted": fitted.adapt(support)} | ({"mismatched": previous} if previous else {})
-            adapted["fitted"].save(stored)
-            right = {
-                key: predictions(plain.folded(each), scored) == site.labels for key, each in adapted.items()
-            }
-            path.write_text(json.dumps({key: each.int().tolist() for key, each in right.items()}))
-        previous = fitted.load_site(stored)
-        results[name] = {key: torch.tensor(each) for key, each in json.loads(path.read_text()).items()}
-        show(name, results[name])
-    del results["clean"]
-    show("all corruptions", {key: torch.cat([each[key] for each in results.values()]) for key in COLUMNS})
-
-
-def show(name, scores):
-    cells = [f"{key} {figure(each):.1f}" for key, each in scores.items()]
-    print(f"{name}: {', '.join(cells)}; over the blend {gain(scores, 'fitted', 'blend')}", flush=True)
+    names, results = ["clean", *photos.CORRUPTIONS], []
+    for number, (name, previous) in enumerate(zip(names, [None, *names], strict=False)):
+        if not (path := options.out / f"{name}.json").exists():
+            count = options.scored if previous else len(others) - photos.SUPPORT
+            site = site_of(name, number, pixels[others], labels[others], count)
+            with torch.autocast("cpu", torch.bfloat16, options.bf16):
+                path.write_text(json.dumps(measure(name, previous, site, plain, fitted, options)))
+        results.append({key: torch.tensor(own) for key, own in json.loads(path.read_text()).items()})
+        show(name, results[-1])
+    show("all corruptions", {key: torch.cat([own[key] for own in results[1:]]) for key in results[1]})
 
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
     correction = evidence * tanh(sum of coefficient * finding + up @ down @ (mean, log deviation))
 
 It is added to the log of each channel's output deviation, and to its output mean. The findings are what the
-blend has done to the channel, what it has left, how much the images differ there, and 1. The second term lets
-a layer's channels inform each other. `evidence` is near 0 where the images show no shift.
+blend has done to the channel, what it has left, how much the images differ there, and 1. A layer's channels
+share the coefficients, and the second term lets them inform each other. `evidence` is near 0 where the images
+show no shift.
 """
 
 import math
@@ -21,8 +22,8 @@ from mabn_fast.nn.norms import Norms, Pair
 RATE = 0.015  # Adam's, for one episode a step. It grows with the root of their number
 CLIP = 1.0  # the largest norm of the episodes' mean gradient
 FINDINGS, RANK = 8, 16
-# Adam moves every parameter about as far. Those of one channel see little signal, so they count for less.
-CHANNEL_PACE, MIXING_PACE = 0.3, 0.3
+# Adam moves every parameter about as far, and the many of `up` see little signal, so they count for less.
+MIXING_PACE = 0.3
 
 
 class LearnedAdaptation(nn.Module):
@@ -33,9 +34,11 @@ class LearnedAdaptation(nn.Module):
     ) -> None:
         super().__init__()
         draw = torch.Generator().manual_seed(0)
-        self.corrections = nn.ModuleDict(
-            {str(i): Correction(norm.width, rank, draw) for i, norm in enumerate(norms) if norm.stored}
-        )
+        self.corrections = nn.ModuleDict()
+        for i, norm in enumerate(norms):
+            if norm.stored:  # a late layer's channels stand for classes, and would learn the sources' own
+                pace = MIXING_PACE * (1 - i / len(norms)) ** 2
+                self.corrections[str(i)] = Correction(norm.width, rank, pace, draw)
         self.steps = GradientSteps(norms, steps, inner_loss) if steps else None
 
     def forward(self, norms: Norms, images: Tensor, counts: Tensor) -> Tensor:
@@ -57,10 +60,10 @@ class LearnedAdaptation(nn.Module):
 class Correction(nn.Module):
     """One batch norm's."""
 
-    def __init__(self, channels: int, rank: int, draw: torch.Generator) -> None:
+    def __init__(self, channels: int, rank: int, pace: float, draw: torch.Generator) -> None:
         super().__init__()
-        self.of_layer = nn.Parameter(torch.zeros(FINDINGS, 2, 1))
-        self.of_channel = nn.Parameter(torch.zeros(FINDINGS, 2, channels))
+        self.pace = pace / math.sqrt(2 * channels)
+        self.coefficients = nn.Parameter(torch.zeros(FINDINGS, 2, 1))
         self.down = nn.Parameter(torch.randn(2 * channels, rank, generator=draw))
         self.up = nn.Parameter(torch.zeros(rank, 2 * channels))
         self.log_threshold = nn.Parameter(torch.zeros(()))
@@ -74,22 +77,13 @@ class Correction(nn.Module):
         # asinh is linear near 0, and tames a channel that is far out.
         moved = log_left.relu(), -(-log_left).relu(), log_scale, mean_left, mean - mean_left
         findings = *moved, *(site.scatter / site.variance), torch.ones_like(mean)
-        coefficients = self.of_layer + CHANNEL_PACE * self.of_channel
-        own = (torch.stack(findings, -2).asinh().unsqueeze(-2) * coefficients).sum(-3)
+        own = (torch.stack(findings, -2).asinh().unsqueeze(-2) * self.coefficients).sum(-3)
         with torch.autocast(mean.device.type, enabled=False):
             layer = torch.cat([mean, log_deviation], -1).asinh()
-            mixed = layer @ self.down @ self.up * (MIXING_PACE / math.sqrt(len(self.down)))
+            mixed = layer @ self.down @ self.up * self.pace
 
         distance = site.count * site.over_channels(mean.square() + log_deviation.expm1().square())
         evidence = distance / (distance + self.log_threshold.exp())
         to_log_scale, to_mean = (own + mixed.view_as(own)).tanh().unbind(-2)
         scale = scale * (evidence * to_log_scale).exp()
         return scale, mean_left + evidence * to_mean - scale * mean
-
-
-def tempered(cross_entropies: Tensor) -> Tensor:
-    """The same near 0, but at most 2, so that images which no adaptation can save don't drown the others.
-
-    It is the generalised cross-entropy of Zhang and Sabuncu (2018), with q = 1/2.
-    """
-    return -2 * (cross_entropies / -2).expm1()

@@ -104,11 +104,18 @@ class Batch:
         )
         return self.keeping(images=pixels)
 
-    def as_episodes(self, support: int, strength: float) -> Episodes:
+    def as_episodes(self, support: int, strength: float, reframe: float = 0.0) -> Episodes:
         """Each group under one simulated shift, with a support set of any size up to `support`."""
         noise = self.uniform(EPISODE_NOISE)[:: self.size]
         first, counts, rest = episodes(self.tensors["images"], noise, support, strength)
-        return Episodes(normalise(first, self.preprocessing), counts, normalise(rest, self.preprocessing))
+
+        def framed(pixels: Tensor) -> Tensor:
+            if reframe:
+                style = self._noise("style").unflatten(0, (self.groups, -1))[:, : len(pixels) // self.groups]
+                pixels = augment.restyle(pixels, style.flatten(0, 1), reframe, photometric=False)
+            return normalise(pixels, self.preprocessing)
+
+        return Episodes(framed(first), counts, framed(rest))
 
     def uniform(self, count: int) -> Tensor:
         """[groups * size, count] numbers in [0, 1) that no augmentation uses. The same at every call."""

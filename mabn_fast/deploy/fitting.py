@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from mabn_fast import engine
-from mabn_fast.adaptation.learned import CLIP, RATE, LearnedAdaptation, tempered
+from mabn_fast.adaptation.learned import CLIP, RATE, LearnedAdaptation
 from mabn_fast.adaptation.logits import logits_of
 from mabn_fast.adaptation.steps import by_domain, outputs_by_domain, total
 from mabn_fast.data.episodes import episodes
@@ -133,7 +133,7 @@ def _usual_loss(outputs: Any, targets: Any, classes: range) -> Loss:
         raise UserError("This model returns no scores that fit can compare. Give it loss(outputs, targets).")
     is_classifier = scores.dim() > 1 and scores.shape[1] > 1
     if targets is None:
-        return _divergence if is_classifier else lambda new, old: _squared_error(new, _scores(old))
+        return _disagreement if is_classifier else lambda new, old: _squared_error(new, _scores(old))
     if isinstance(targets, Tensor) and targets.is_floating_point() and targets.numel() == scores.numel():
         return _squared_error
     if isinstance(targets, Tensor) and not targets.is_floating_point() and is_classifier:
@@ -158,12 +158,14 @@ def _cross_entropy(outputs: Any, labels: Tensor) -> Tensor:
     """A mask's labels that name no output, such as 255, are void."""
     scores = _scores(outputs)
     labels = torch.where((labels >= 0) & (labels < scores.shape[1]), labels.long(), -1)
-    return tempered(F.cross_entropy(scores, labels, ignore_index=-1, reduction="none"))
+    return F.cross_entropy(scores, labels, ignore_index=-1, reduction="none")
 
 
-def _divergence(outputs: Any, unshifted: Any) -> Tensor:
-    new, old = (_scores(each).log_softmax(1) for each in (outputs, unshifted))
-    return tempered(F.kl_div(new, old, reduction="none", log_target=True).sum(1))
+def _disagreement(outputs: Any, unshifted: Any) -> Tensor:
+    """Over all the logits. A cross-entropy would reward favouring the few classes that the sources show."""
+    new, old = (_scores(each) for each in (outputs, unshifted))
+    new, old = ((each - each.mean(1, keepdim=True)).flatten() for each in (new, old))
+    return 100 * (1 - F.cosine_similarity(new, old, dim=0))  # so that the clip evens out the episodes
 
 
 def _squared_error(outputs: Any, values: Tensor) -> Tensor:

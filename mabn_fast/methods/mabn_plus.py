@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from mabn_fast.adaptation.learned import CLIP, LearnedAdaptation, tempered
+from mabn_fast.adaptation.learned import CLIP, RATE, LearnedAdaptation
 from mabn_fast.data import Batch
 from mabn_fast.data.episodes import SKEWED
 from mabn_fast.errors import UserError
@@ -20,8 +20,6 @@ from mabn_fast.methods.options import MabnPlusOptions, flag
 from mabn_fast.methods.sessions import Adapted
 from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import affine_call
-
-RATE_SHARE = 0.3  # of --blend-lr, whose default suits the light form's logits
 
 
 class MabnPlus(Method):
@@ -45,7 +43,7 @@ class MabnPlus(Method):
     @classmethod
     def check(cls, options: MabnPlusOptions) -> None:
         super().check(options)
-        for name, form in {"blend": "light", "gradient_steps": "learned"}.items():
+        for name, form in {"blend": "light", "gradient_steps": "learned", "reframe": "learned"}.items():
             if options.adaptation != form and getattr(options, name) != getattr(MabnPlusOptions, name):
                 raise UserError(f"{flag(name)} suits only --adaptation {form}.")
 
@@ -55,21 +53,18 @@ class MabnPlus(Method):
 
     def meta_loss(self, groups: Batch) -> Tensor:
         options = self.options
-        support, counts, images = groups.as_episodes(
-            options.support, options.restyle / MabnPlusOptions.restyle
-        )
+        strength = options.restyle / MabnPlusOptions.restyle
+        support, counts, images = groups.as_episodes(options.support, strength, options.reframe)
         query = groups.split(options.support)[1]
         outputs = affine_call(self.network, self.learned(self.norms, support, counts), query.group, images)
-        losses = self.task.losses(outputs, query.labels)
-        return group_means(tempered(losses) if self.task.classes else losses, query).sum()
+        return group_means(self.task.losses(outputs, query.labels), query).sum()
 
     def joint_updates(self) -> list[Objective]:
         return [self.joint_update(self.joint_loss, self.network.parameters())]
 
     def meta_updates(self) -> list[Objective]:
-        update = self.meta_update(
-            self.meta_loss, self.learned.parameters(), RATE_SHARE * self.options.blend_lr
-        )
+        rate = RATE * self.options.meta_batch**0.5 * self.options.blend_lr / MabnPlusOptions.blend_lr
+        update = self.meta_update(self.meta_loss, self.learned.parameters(), rate)
         return [replace(update, skewed=SKEWED if self.task.classes else 0, clip=CLIP * update.groups)]
 
     def meta_stage(self) -> StagePlan:

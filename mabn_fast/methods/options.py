@@ -143,11 +143,12 @@ class MabnPlusOptions(MetaOptions):
     """Of both its forms."""
 
     adaptation: Literal["light", "learned"] = option(
-        "light", "learned, the demo's choice, gains more from strong shifts and less from mild ones.", "meta"
+        "light", "learned, the demo's choice, gains more from strong shifts, but trains slower.", "meta"
     )
     restyle: float = option(
         1.5, "Strength of the simulated shift in each episode; 0 for none.", "meta", risk="overflow"
     )
+    reframe: float = option(0.0, "learned: the same for a simulated zoom and slant.", "meta", between(0, 10))
     gradient_steps: int = option(0, "learned: label-free steps after the blend.", "meta", between(0, 100))
     blend: float = option(
         0.85,
@@ -156,7 +157,7 @@ class MabnPlusOptions(MetaOptions):
         FRACTION,
     )
     blend_lr: float = option(
-        0.1, "The rate of the meta stage. learned takes 0.3 of it.", "meta", risk="overflow"
+        0.1, "The rate of the meta stage. learned scales its own by it.", "meta", risk="overflow"
     )
     back_off: bool = option(True, "light: don't adapt to what the support set's classes explain.", "test")
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import mabn_fast
 from mabn_fast.adaptation.blend import blended_table
-from mabn_fast.adaptation.learned import LearnedAdaptation, tempered
+from mabn_fast.adaptation.learned import LearnedAdaptation
 from mabn_fast.adaptation.steps import FIRST_RATE, HALF_TRUST, outputs_by_domain
 from mabn_fast.nn.norms import Norms
 
@@ -105,8 +105,3 @@ def test_blank_images_and_dead_channels_leave_the_gradient_finite(count):
     learned = trained(norms, 1).float()
     tables = learned(norms, torch.zeros(4, 3, 7, 7), torch.tensor([float(count)]))
     assert all(each.isfinite().all() for each in torch.autograd.grad(tables.sum(), [*learned.parameters()]))
-
-
-def test_tempering_bounds_a_hopeless_image():
-    probabilities = torch.tensor([1, 0.25, 1e-30])
-    assert_close(tempered(-probabilities.log()), torch.tensor([0.0, 1, 2]))

@@ -101,6 +101,15 @@ def test_every_form_of_the_same_items_learns_the_same():
     assert not unlabeled["corrections.0.up"].equal(expected["corrections.0.up"])
 
 
+def test_without_labels_the_loss_is_the_angle_between_centred_logits():
+    def angle(outputs, unshifted):
+        pair = torch.stack([(each - each.mean(1, keepdim=True)).flatten() for each in (outputs, unshifted)])
+        return 100 * (1 - torch.corrcoef(pair)[0, 1])
+
+    model, images = classifier(2).double(), scenes(12)[0]
+    assert_close(state(fitted(model, images, 4)), state(fitted(model, images, 4, loss=angle)))
+
+
 def test_a_folder_needs_no_labels(tmp_path):
     for number, image in enumerate(scenes(6)[0]):
         Image.fromarray(image.sigmoid().mul(255).byte().permute(1, 2, 0).numpy()).save(

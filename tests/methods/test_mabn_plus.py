@@ -39,16 +39,20 @@ def test_untrained_its_loss_is_that_of_the_blend_on_each_episode(classes):
             continue
         outputs = method.predict(query, {"table": blended_table(method.norms, [support[: int(counts)]])})
         own = group.labels[4:]
-        expected += (
-            (2 - 2 * outputs.softmax(1)[[0, 1], own].sqrt()).mean()
-            if classes
-            else F.mse_loss(outputs[:, 0], own)
-        )
+        expected += F.cross_entropy(outputs, own) if classes else F.mse_loss(outputs[:, 0], own)
     assert_close(method.meta_loss(groups), expected)
     (update,) = method.meta_updates()
-    assert not set(update.parameters) & set(method.network.parameters()) and bool(update.skewed) == bool(
-        classes
-    )
+    assert not set(update.parameters) & set(method.network.parameters())
+    assert bool(update.skewed) == bool(classes)
+
+
+def test_an_episode_is_reframed_as_its_whole_group_would_be():
+    images, noise = torch.randint(256, (3, 6, 3, 8, 8)).byte(), draw_noise(np.random.default_rng(0), 3, 6)
+    groups = Batch({"images": images, "noise": noise}, Preprocessing(8, photometric=False))
+    support, _, query = groups.as_episodes(4, 0, reframe=1.5)
+    first, rest = groups.restyled(1.5).split(4)
+    assert_close((support[::4], query), (first.plain()[::4], rest.plain()))
+    assert not torch.allclose(query, groups.split(4)[1].plain(), atol=0.1)
 
 
 def test_regression_has_no_entropy_to_step_on():
