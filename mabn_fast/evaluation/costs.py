@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from itertools import accumulate
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
@@ -19,7 +19,7 @@ def clock(device: torch.device) -> float:
 
 
 class Stopwatch:
-    """Adds up the time of the calls that go through it."""
+    """Adds up the time of its calls. A tensor comes back on the CPU, so that a GPU has finished."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.seconds = device, 0.0
@@ -27,8 +27,8 @@ class Stopwatch:
     def __call__(self, work: Callable[..., T], *arguments: object) -> T:
         start = clock(self.device)
         result = work(*arguments)
-        if isinstance(result, torch.Tensor) and result.is_cuda:
-            torch.cuda.synchronize(self.device)
+        if isinstance(result, torch.Tensor):
+            result = cast(T, result.cpu())
         self.seconds += clock(self.device) - start
         return result
 

@@ -82,7 +82,7 @@ class Evaluator:
                 if session.observes:
                     watch(session.observe, next(batches))
                 for chunk in chunks[domain]:
-                    outputs.append(watch(session.predict, next(batches)).cpu())
+                    outputs.append(watch(session.predict, next(batches)))
                     rows.append(chunk)
                     advance(len(chunk) * self.world.size)
                 if session.adapted is not None:

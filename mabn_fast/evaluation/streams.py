@@ -50,4 +50,4 @@ def _predictions(evaluator: Evaluator, chunks: Sequence[Tensor], watch: Stopwatc
     for number, batch in enumerate(evaluator.batches(list(chunks))):
         if session.observes and not (number and session.online):
             watch(session.observe, batch)
-        yield watch(session.predict, batch).cpu()
+        yield watch(session.predict, batch)

@@ -99,7 +99,10 @@ def _holds(path: Path, method: Method, history: dict[str, Any]) -> bool:
 
 def load_model(path: Path) -> tuple[Method, Blueprint]:
     tensors, metadata = load_tensors(path, "model")
-    blueprint = Blueprint.from_stored(RunFolder(path.parent).blueprint() or metadata["blueprint"])
+    try:
+        blueprint = Blueprint.from_stored(RunFolder(path.parent).blueprint() or metadata["blueprint"])
+    except (KeyError, TypeError, AttributeError) as error:  # the model file has a checksum
+        raise UserError(f"The blueprint.json beside {path} is damaged ({error!r}).") from error
     if (name := blueprint.settings.training.method) not in METHODS:
         raise UserError(
             f"{path} was trained with --method {name}, which this release lacks. "

@@ -1,6 +1,7 @@
 """All the runs of one command: one, or one for each seed, point of a grid and target."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from mabn_fast.config.settings import Settings, Values
@@ -38,7 +39,7 @@ def run_study(study: Study) -> None:
             recipe = joint_recipe(settings)
             with arithmetic(settings.training.precision):
                 trainer = Trainer(settings, world, display, data, trained.get(recipe))
-                world.on_main(lambda: _record(study, top, parent))  # noqa: B023
+                world.on_main(partial(_record, study, top, parent))
                 trainer.execute()
             trained.setdefault(recipe, trainer.folder)
             del trainer  # or its model would stay while the next one is made
@@ -51,12 +52,8 @@ def _each_run(study: Study, top: RunFolder) -> list[tuple[Settings, Path]]:
     by_data: dict[object, list[tuple[Settings, Path]]] = {}
     for folder, settings in study.runs.items():
         out = top.path / folder
-        own = (
-            one_for_each_target(settings, out)
-            if settings.source.all_targets
-            else [settings.changed(out=str(out))]
-        )
-        for each in own:
+        settings = settings.changed(out=str(out))
+        for each in one_for_each_target(settings, out) if settings.source.all_targets else [settings]:
             by_data.setdefault(each.source, []).append((each, folder))
     return [each for own in by_data.values() for each in own]
 
@@ -66,14 +63,21 @@ def _check_folders(study: Study, top: RunFolder, runs: list[tuple[Settings, Path
         if top.started or top.holds_targets:
             raise UserError(f"{top.path} is already in use by other runs. Choose another --out.")
         top.check_free(resume=False)
-    for folder, settings in study.runs.items():
-        if settings.source.all_targets and (parent := RunFolder(top.path / folder)).started:
+    for settings, key in runs:
+        folder, parent = RunFolder(settings.process.out or ""), RunFolder(top.path / key)
+        if settings.source.all_targets and parent.started:
             raise UserError(f"{parent.path} is already in use by a single run. Choose another --out.")
-    for settings, _ in runs:
-        RunFolder(settings.process.out or "").check_free(settings.process.resume)
-    for folder, settings in study.runs.items():
-        if (parent := RunFolder(top.path / folder)).holds_targets:
-            parent.check_settings(settings, parent.shared_settings())
+        folder.check_free(settings.process.resume)
+        if parent.holds_targets:
+            parent.check_settings(study.runs[key], parent.shared_settings())
+        if folder.started:  # steps that follow from epochs are known only once the data is open
+            stored = folder.settings()
+            steps = {
+                n: stored.all_options[n]
+                for n in ("joint_steps", "meta_steps")
+                if settings.all_options[n] is None
+            }
+            folder.check_settings(settings.changed(**steps), stored)
 
 
 def _record(study: Study, top: RunFolder, folder: Path) -> None:

@@ -86,7 +86,9 @@ def test_held_out_domains_are_folds_and_other_methods_options_are_no_labels(writ
     assert "Note" not in markdown
 
 
-@pytest.mark.parametrize(("table", "runs"), [("handwriting", 3 * len(METHODS)), ("pacs", 7), ("stream", 18)])
+@pytest.mark.parametrize(
+    ("table", "runs"), [("handwriting", 3 * (len(METHODS) + 2)), ("pacs", 7), ("stream", 18)]
+)
 def test_the_published_tables_settings_are_accepted(table, runs, capsys):
     assert len(parse_study(["--config", str(TABLES / f"{table}.toml"), "--data", "any"]).runs) == runs
     assert not capsys.readouterr().err

@@ -61,6 +61,7 @@ def test_a_grid_resumes_with_no_flags_and_grows(grid, trained, refusal, tmp_path
     assert stages_trained("--resume --grid method=erm --seeds 0 1 --out", out) == ["joint"]
     assert settings_of(out / "method=erm/seed=1")["seed"] == 1
     assert "Can't resume with --joint-steps 4" in refusal("--resume --joint-steps 4 --out", out)
+    assert stages_trained("--resume --out", out) == []  # the refused flag isn't kept
     with pytest.raises(ValueError, match="each seed or setting"):
         mabn_fast.load(out)
 
@@ -74,6 +75,9 @@ def test_a_run_that_only_evaluates_shares_its_weights_and_keeps_its_own_settings
     with mock.patch("pathlib.Path.hardlink_to", side_effect=OSError):
         train(tmp_path / "far", "--reuse", run)
     assert_same_run(tmp_path / "far", run)
+    (run / "blueprint.json").write_text('{"format": 1, "blueprint": {"settings": 1}}')
+    with pytest.raises(ValueError, match=r"blueprint\.json beside .* is damaged"):
+        mabn_fast.load(run)
 
 
 @pytest.mark.parametrize(

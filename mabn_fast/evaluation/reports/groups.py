@@ -26,7 +26,7 @@ class Run:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self._stored, self.results = folder, folder.settings(), folder.results()
         self.settings = self._stored.values()
-        self.fingerprint, self.costs = folder.fingerprint(), folder.costs()
+        self.fingerprint = folder.fingerprint()
         self.target = self.settings["target"] or ""
         self.repeat: Repeat = self.settings["seed"], (self.settings["fold"], *self.settings["val_domains"])
         try:
@@ -40,6 +40,17 @@ class Run:
             self.streams = {split: each.get("streams", {}) for split, each in details}
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"The results.json in {folder.path} is damaged ({error!r}).") from error
+        try:
+            costs = folder.costs()
+            self.training_seconds = float(sum(costs.get("training", {}).values()))
+            self.costs = {
+                (split, row, name): float(value)
+                for split, rows in costs.get("scoring", {}).items()
+                for row, own in rows.items()
+                for name, value in own.items()
+            }
+        except (TypeError, AttributeError) as error:
+            raise UserError(f"The costs.json in {folder.path} is damaged ({error!r}).") from error
 
     @cached_property
     def choices(self) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class Line:
     @property
     def training_seconds(self) -> float | None:
         """A run's, with any stage that it took from another."""
-        return _mean([sum(run.costs.get("training", {}).values()) for run in self.group.runs])
+        return _mean([run.training_seconds for run in self.group.runs])
 
     @property
     def seconds_per_image(self) -> float | None:
@@ -64,8 +64,7 @@ class Line:
         return self._cost("peak_bytes")
 
     def _cost(self, name: str) -> float | None:
-        splits = (run.costs.get("scoring", {}).get(self.split, {}) for run in self.group.runs)
-        return _mean([rows.get(self.row, {}).get(name, 0) for rows in splits])
+        return _mean([run.costs.get((self.split, self.row, name), 0) for run in self.group.runs])
 
     @property
     def _adapts(self) -> bool:
