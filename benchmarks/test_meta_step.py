@@ -26,7 +26,7 @@ def sizes(quick):
 
 @pytest.fixture(scope="module")
 def layouts(device, quick):
-    """Each rival's faster one, judged on three images, as the whole episode takes most of a minute."""
+    """Each rival's faster one, judged on eight images, as the whole episode takes too long."""
     if device.type != "cpu":
         pytest.skip("not a CPU")
 
@@ -62,6 +62,7 @@ def test_memory_on_a_cpu(record, sizes, layouts):
         record_memory(record, peaks["ours"], peaks[side], name)
 
 
+@pytest.mark.full
 def test_in_bf16(race, record, device, sizes):
     if device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported():
         pytest.skip("this CPU has no bf16 arithmetic")

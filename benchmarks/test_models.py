@@ -44,7 +44,7 @@ def test_speed(race, record, device, quick, name, batch):
         module = prepared(name, mode, device, layout)
         steps = {"ours": stepper(mabn_fast.convert(module), x), "stock": stepper(module, x)}
         assert_same(steps["ours"](), steps["stock"](), 0.03)
-        seconds = race(steps, rounds=2, budget=2)
+        seconds = race(steps, rounds=9 if batch == 1 else 2, budget=1.5)
         case = f"{name}, {mode}, {layout}, batch {batch}"
         GAINS[case] = seconds["stock"] / seconds["ours"]
         record(case, f"{ratio(seconds['stock'], seconds['ours'])} stock", listed(seconds))
