@@ -84,6 +84,7 @@ class Compiled:
     """Declares the operators `mabn_fast_<variant>::*`. Its creator registers their kernels."""
 
     layer_operators: tuple[Callable[..., Any], ...] = ()
+    move_channels: Callable[[Tensor], Tensor] | None = None
 
     def __init__(self, name: str, variant: str) -> None:
         self.name, self.variant = name, variant

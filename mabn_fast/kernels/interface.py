@@ -65,9 +65,9 @@ class Running:
 
 class Backend(Protocol):
     name: str
-    layer_operators: tuple[
-        Callable[..., Any], ...
-    ]  # a small layer's two, if it has them: functional/layer.py
+    # Where it has them: a small layer's two operators, and one that gives a dense batch its other layout.
+    layer_operators: tuple[Callable[..., Any], ...]
+    move_channels: Callable[[Tensor], Tensor] | None
 
     def forward(
         self,

@@ -31,6 +31,7 @@ class Cpu(Compiled):
             self.library.define(operator + schema)
         operators = getattr(torch.ops, f"mabn_fast_{variant}")
         self.layer_operators = tuple(getattr(operators, name).default for name in _LAYER_SCHEMAS)
+        self.move_channels = operators.move_channels.default
 
     def convolution(self, stock: Stock, dtype: torch.dtype, channels_last: bool, use: Use) -> Kernels | Stock:
         return convolution.fastest(self.variant, stock, dtype, channels_last, use)

@@ -103,6 +103,7 @@ def _times_derivative(
 class Reference:
     name = "reference"
     layer_operators: tuple[Callable[..., Any], ...] = ()
+    move_channels: Callable[[Tensor], Tensor] | None = None
 
     def forward(
         self,

@@ -306,17 +306,30 @@ def test_convolutions_that_apply_their_norm(monkeypatch):
             draw.compare(model, inputs, dtype, *calls)
 
 
-def test_pooling():
+def test_pooling(monkeypatch):
+    monkeypatch.setattr(pooling, "_FEWEST_VALUES", 0)
     with reaching_every_line(pooling):
-        for seed in range(60):
+        for seed in range(150):
             draw = Draw(seed)
             taps = draw.one(2, 3, draw.each(2, 2, 3))
             options = draw.one(None, 1, draw.each(2, 1, 2, 3)), draw.each(2, 0, 1), draw.one(1, 2)
             layer = nn.MaxPool2d(taps, *options, ceil_mode=draw.one(False, True))
-            size = (182, 183) if seed % 20 == 0 else draw.each(2, 5, 6, 9)  # indices of over 16 bits
-            shape = *draw.one((), (1,), (3,)), draw.one(1, 3, 8), *size
+            size = (182, 183) if seed % 50 == 0 else draw.each(2, 5, 6, 9)  # indices of over 16 bits
+            shape = *draw.one((), (1,), (3,)), draw.one(1, 3, 8, 19), *size
             dtype = draw.one(torch.float32, torch.float64)
             draw.compare(nn.Sequential(layer), [draw.tensor(shape, dtype)], dtype)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("shape", [(2, 9, 31, 33), (1, 4100, 2, 2), (3, 16, 2, 200)])
+def test_pooling_planes_keeps_torchs_ties_nan_and_layout(shape, trains):
+    stock, x = nn.Sequential(nn.MaxPool2d(3, 2, 1)), torch.randn(shape).round()
+    x = x.where(x < 2, torch.nan).requires_grad_(trains)
+    assert pooling._channel_mover(x)
+    ours, theirs = convert(stock)(x), stock(x)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True, check_stride=True)
+    if trains:
+        assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (ours, theirs)))
 
 
 def draw_batch_norm(draw, dtype):
