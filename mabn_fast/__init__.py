@@ -29,20 +29,26 @@ IMPORTING_PROCESS = os.getpid()  # any other that sees this value is a fork
 
 
 def load(
-    run: str | os.PathLike[str], device: str = "auto", learned: str | os.PathLike[str] | None = None
+    run: str | os.PathLike[str],
+    device: str = "auto",
+    learned: str | os.PathLike[str] | None = None,
+    *,
+    keep_shape: bool = False,
+    value_range: tuple[float, float] | None = None,
 ) -> Adapter:
     """The adapter of a finished run, or of a timm or transformers model, by its hub id or folder.
 
-    `learned` is a file that the same model's adapter saved after `fit`.
+    `learned` is a file that the same model's adapter saved after `fit`. `keep_shape` shows a hub model the
+    whole frame, uncropped. `value_range` gives black and white in images of more than 8 bits.
     """
     from mabn_fast.deploy import loading  # imports torchvision, which the layers don't need
 
-    return loading.load(run, device, learned)
+    return loading.load(run, device, learned, keep_shape, value_range)
 
 
 def __getattr__(name: str) -> Any:
     if name != "Adapter":
         raise AttributeError(f"module 'mabn_fast' has no attribute {name!r}")
-    from mabn_fast.deploy.adapter import Adapter  # imports libraries for files, which the layers don't need
+    from mabn_fast.deploy.adapter import Adapter  # the layers don't need it
 
     return Adapter

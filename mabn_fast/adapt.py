@@ -6,9 +6,9 @@ import tyro
 
 from mabn_fast.command import exit_status
 from mabn_fast.data.dataset import counted
-from mabn_fast.deploy.destination import check_destination
+from mabn_fast.deploy.destination import check_destination, check_suffix
+from mabn_fast.deploy.flags import PLAINLY, Reading
 from mabn_fast.deploy.listing import list_files
-from mabn_fast.deploy.loading import load
 from mabn_fast.deploy.predictions import adapt_to_files
 from mabn_fast.engine.precision import arithmetic
 from mabn_fast.errors import UserError
@@ -23,6 +23,7 @@ def _adapt(
     support: int | None = None,
     method: str | None = None,
     device: str = "auto",
+    reading: tyro.conf.OmitArgPrefixes[Reading] = PLAINLY,
 ) -> None:
     """Adapt a model to one site, from a few of its unlabeled images.
 
@@ -34,8 +35,9 @@ def _adapt(
         method: adabn, tent, eata, sar, cotta or a run's own. It is applied whatever the advice.
         device: auto, cpu, cuda or cuda:N.
     """
-    adapter = load(model, device)
-    files = [name for given in images for name in list_files(given, adapter.served.reader)]
+    check_suffix(out, ".safetensors")
+    adapter = reading.load(model, device)
+    files = [name for given in images for name in list_files(given, adapter.served.reader, reading)]
     check_destination(out, [*adapter.served.files, *images, *files])
     site = adapt_to_files(adapter, files, support, method)
     if site is None:

@@ -8,6 +8,10 @@ class UserError(ValueError):
     """A mistake in the user's input. The message names the cause."""
 
 
+class UnreadableImage(UserError):
+    """One image is at fault, so work on the others may go on."""
+
+
 def imported(module: str, user: str, packages: str = "") -> Any:
     """A library that only some users need."""
     try:

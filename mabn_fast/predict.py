@@ -11,9 +11,9 @@ from rich.progress import Progress
 from mabn_fast.command import exit_status
 from mabn_fast.data.dataset import counted
 from mabn_fast.deploy import predictions
-from mabn_fast.deploy.destination import check_destination
+from mabn_fast.deploy.destination import check_destination, check_suffix
+from mabn_fast.deploy.flags import PLAINLY, Reading, check_site_flags
 from mabn_fast.deploy.listing import list_files, list_sites
-from mabn_fast.deploy.loading import load
 from mabn_fast.deploy.pretrained import Pretrained
 from mabn_fast.engine.allocator import reuse_freed_memory
 from mabn_fast.engine.precision import arithmetic
@@ -31,42 +31,41 @@ def _predict(
     support: int | None = None,
     method: str | None = None,
     device: str = "auto",
+    reading: tyro.conf.OmitArgPrefixes[Reading] = PLAINLY,
 ) -> int:
     """Predict any number of images, into a CSV file. Exits with status 1 if some were unreadable.
 
     Args:
         model: The folder that train wrote, or a timm or transformers classifier's hub id or folder.
         images: Folders, image files, manifests, or .txt files with one path a line.
-        out: The file to write, with the columns path,prediction,confidence.
+        out: The .csv or .tsv file to write, with each image's class, its site and the runner-up class.
         site: A file that adapt wrote. Without it or --each-site, the model is unadapted.
-        each_site: Adapt each subfolder, or domain of a manifest, to itself. Adds the columns site,advice.
+        each_site: Adapt each subfolder, or domain of a manifest, to itself.
         support: With --each-site, the most images to adapt to. Default: a run's own --support, or 128.
         method: With --each-site, adabn, tent, eata, sar, cotta or a run's own, whatever the advice.
         device: auto, cpu, cuda or cuda:N.
     """
     if not images:
         raise UserError("Name the images to predict, after the model.")
-    if each_site and site is not None:
-        raise UserError("Give --site or --each-site, not both.")
-    if not each_site and (support, method) != (None, None):
-        raise UserError("--support and --method say how --each-site adapts. Add it, or leave them out.")
-    adapter = load(model, device)
+    check_site_flags(site, each_site, support, method)
+    check_suffix(out, *predictions.SEPARATORS)
+    adapter = reading.load(model, device)
     served = adapter.served
     if isinstance(served, Pretrained) and not served.classes:
         raise UserError(f"{model} is not a classifier. In Python, adapter.outputs() gives what it returns.")
 
     groups: Iterable[predictions.SiteFiles]
     if each_site:
-        sites = [item for given in images for item in list_sites(given, served.reader).items()]
+        sites = [item for given in images for item in list_sites(given, served.reader, reading).items()]
         files = [name for _, names in sites for name in names]
         groups = predictions.each_site(adapter, sites, support, method)
     else:
-        files = [name for given in images for name in list_files(given, served.reader)]
-        groups = [predictions.SiteFiles(files, None if site is None else adapter.load_site(site))]
+        files = [name for given in images for name in list_files(given, served.reader, reading)]
+        groups = [predictions.SiteFiles(files, None if site is None else adapter.load_site(site), site or "")]
     path = check_destination(out, [*served.files, site, *images, *files])
     with Progress(console=Console(stderr=True)) as progress:
         advance = partial(progress.advance, progress.add_task("Predicting", total=len(files)))
-        rows = predictions.write_predictions(adapter, groups, path, ("site", "advice") * each_site, advance)
+        rows = predictions.write_predictions(adapter, groups, path, advance)
     print(f"Predicted {rows:,} of {counted(len(files), 'image')}. Wrote {out}", file=sys.stderr)
     return int(rows < len(files))
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from mabn_fast.config.presets import preset
+from mabn_fast.data.depth import checked_range
 from mabn_fast.errors import UserError
 from mabn_fast.methods import METHODS
 from mabn_fast.methods.base import Method
@@ -19,6 +20,7 @@ Values = dict[str, Any]
 
 _LONGEST_NAME, _LONGEST_PATH = 255, 4000  # in bytes, on Linux's file systems
 _SHARE = Range(math.ulp(0), math.nextafter(1, 0), "above 0 and below 1")
+_SIGNED = Range(-1e30, 1e30, "a finite number")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,21 @@ class Source:
         None, "The domain to test on, where the data has no splits of its own.", "joint"
     )
     all_targets: bool = option(False, "Run once with each domain as the target, into OUT/DOMAIN.", "process")
+    all_domains: bool = option(
+        False, "Train on every domain, for a model to deploy. Only validation images are held out.", "joint"
+    )
+    path_column: str | None = option(
+        None, "A manifest's column of image files. Default: path, or file_name in COCO JSON.", "origin"
+    )
+    label_column: str | None = option(
+        None, "Its column of classes. Default: label, or the annotation's category in COCO JSON.", "origin"
+    )
+    domain_column: str | None = option(
+        None, "Its column of domains. Default: domain, or location in COCO JSON.", "origin"
+    )
+    image_root: str | None = option(
+        None, "The folder where a manifest's paths start. Default: its own.", "origin", is_path=True
+    )
     dataset: str | None = option(
         None,
         "A preset: iwildcam, camelyon17, rxrx1, fmow, poverty, domainnet, pacs, office-home or vlcs.",
@@ -52,6 +69,18 @@ class Source:
     image_size: int | None = option(
         None, "Default: 224, or 64 for the small backbone.", "joint", between(1, 8192), "memory", 224
     )
+    keep_shape: bool = option(
+        False,
+        "Keep the images' shape, with --image-size as the shorter side, and crop nothing away.",
+        "joint",
+    )
+    channels: int = option(3, "Of each image, as in a TIFF of several stains.", "joint", between(1, 1024))
+    value_range: tuple[float, ...] = option(
+        (), "Black and white in images of more than 8 bits, such as: 0 4095.", "joint", _SIGNED
+    )
+    select_by: Literal["accuracy", "macro_f1"] | None = option(
+        None, "The validation score that picks the model. Default: accuracy, or a benchmark's own.", "joint"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +97,7 @@ class Training:
         "joint",
         is_path=True,
     )
+    balanced: bool = option(False, "Draw every class equally often, where some are rare.", "both stages")
     validations: int | None = option(
         None,
         "How often a stage is validated. Default: once an epoch, and from 4 to 20 times.",
@@ -263,6 +293,8 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
         asked.setdefault("adaptation", "light")
     if "." in asked.get("backbone", "") and not stored:  # timm's name for a model with its weights
         base = base | {"weights": f"timm/{asked['backbone'].removeprefix('timm/')}"}
+    if asked.get("all_domains"):  # which leaves no test split
+        base = {"splits": ("val",)} | base
     values = base | asked
     if (method := values.setdefault("method", Training.method)) not in METHODS:
         near = get_close_matches(method.lower(), METHODS, 1) or METHODS
@@ -270,7 +302,8 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
     known = declared(method)
     values = with_defaults({name: values.get(name, each.default) for name, each in known.items()})
     check_ranges(values)
-    for name in "data", "reuse", "reuse_joint", "weights":  # so that a run resumes from any folder
+    checked_range(values["value_range"])
+    for name in "data", "image_root", "reuse", "reuse_joint", "weights":  # so that a run resumes anywhere
         if values[name] and (name != "weights" or Path(values[name]).expanduser().is_file()):
             values[name] = str(Path(values[name]).expanduser().resolve())
     if values["joint_method"] == method:
@@ -279,6 +312,8 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
     settings = Settings.from_values(values)
     if values["reuse"] and values["reuse_joint"]:
         raise UserError("Give --reuse or --reuse-joint, not both.")
+    if values["all_domains"] and (values["target"] or values["all_targets"]):
+        raise UserError("--all-domains holds no domain out, so it takes no --target or --all-targets.")
     for name in ignored(settings, known):
         if known[name].metadata["about"].essential and values[name] != known[name].default:
             raise UserError(f"{flag(name)} suits only {', '.join(methods_with(name))}.")
@@ -317,7 +352,8 @@ def check_ranges(values: Values) -> None:
     known = abouts()
     for name, given in values.items():
         for value in given if isinstance(given, tuple) else [given]:
-            for low, high, words in (ANY, known[name].range) if isinstance(value, int | float) else ():
+            ranges = [_SIGNED] if known[name].range is _SIGNED else [ANY, known[name].range]
+            for low, high, words in ranges if isinstance(value, int | float) else ():
                 if not low <= value <= high:  # NaN fails too
                     raise UserError(f"{flag(name)} must be {words}, but is {value}.")
         if given and known[name].is_path:

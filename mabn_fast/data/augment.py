@@ -27,6 +27,9 @@ def crop(images: Tensor, noise: Tensor, min_area: float, preprocessing: Preproce
     area = min_area + (1 - min_area) * area
     width = area ** aspect.mul(0.5).add(0.25)  # width * height = area, and neither exceeds 1
     height = area / width
+    if preprocessing.frame:  # zoom out instead, and slide no further than keeps the whole frame in view
+        width, height = 1 / width, 1 / height
+    reach = 1 if preprocessing.frame else 1 + _OVERHANG
 
     x, y = _pixel_centres(images, 3)[None, None, :], _pixel_centres(images, 2)[None, :, None]
     if preprocessing.flip:
@@ -36,8 +39,8 @@ def crop(images: Tensor, noise: Tensor, min_area: float, preprocessing: Preproce
         cos, sin = angle.cos(), angle.sin()
         x, y = (cos * x).addcmul(sin, y, value=-1), (sin * x).addcmul(cos, y)
     across, down = _signed(noise[:, 2:4, None, None]).unbind(1)
-    x = (across * (1 + _OVERHANG - width)).addcmul(width, x)
-    y = (down * (1 + _OVERHANG - height)).addcmul(height, y)
+    x = (across * (reach - width)).addcmul(width, x)
+    y = (down * (reach - height)).addcmul(height, y)
     return _resample(images, x, y)
 
 

@@ -5,8 +5,10 @@ from pathlib import Path
 from mabn_fast.data import wilds_sets
 from mabn_fast.data.dataset import Dataset
 from mabn_fast.data.demo import open_demo
+from mabn_fast.data.depth import ValueRange
 from mabn_fast.data.folders import list_folders
-from mabn_fast.data.listing import Listing, build_dataset
+from mabn_fast.data.layout import USUAL, Layout
+from mabn_fast.data.listing import Listing, build_dataset, with_frame
 from mabn_fast.data.manifest import list_manifest
 from mabn_fast.data.preprocessing import Preprocessing
 from mabn_fast.errors import UserError
@@ -30,8 +32,16 @@ def open_dataset(
     val_fraction: float = 0.1,
     fold: str = "A",
     flip: bool = False,
+    all_domains: bool = False,
+    layout: Layout = USUAL,
+    channels: int = 3,
+    value_range: ValueRange = None,
+    keep_shape: bool = False,
 ) -> Dataset:
-    """A benchmark of DATASETS under `root`; with no name, a folder or manifest; with neither, the demo."""
+    """A benchmark of DATASETS under `root`; with no name, a folder or manifest; with neither, the demo.
+
+    The arguments after `flip` are for a folder or manifest.
+    """
     if size < 1:
         raise UserError(f"The image size must be positive, not {size}")
     if name is not None:
@@ -44,17 +54,19 @@ def open_dataset(
         if target is not None:
             raise UserError("--target needs --data: the demo has its own test cameras")
         return open_demo(size, flip)
-    preprocessing = Preprocessing(size, flip=flip)
+    listing = _listing(root, layout)
+    how = Preprocessing.for_channels(size, channels, flip=flip, value_range=value_range)
+    how = with_frame(how, listing) if keep_shape else how
     return build_dataset(
-        _listing(root), target=target, val_fraction=val_fraction, preprocessing=preprocessing
+        listing, target=target, val_fraction=val_fraction, preprocessing=how, all_domains=all_domains
     )
 
 
-def list_domains(root: Path, name: str | None = None) -> list[str]:
+def list_domains(root: Path, name: str | None = None, layout: Layout = USUAL) -> list[str]:
     """The values that `target` may take: none where the test split is fixed. Decodes nothing."""
     if name is not None:
         return list(_benchmark(name).targets)
-    listing = _listing(root)
+    listing = _listing(root, layout)
     return [] if "test" in (listing.splits or ()) else sorted(set(listing.domains))
 
 
@@ -64,10 +76,12 @@ def _benchmark(name: str) -> wilds_sets.Wilds | wilds_sets.DomainNet:
     return DATASETS[name]
 
 
-def _listing(root: Path) -> Listing:
+def _listing(root: Path, layout: Layout) -> Listing:
     root = Path(root).expanduser()
     if root.is_dir():
+        if layout != USUAL:
+            raise UserError(f"Columns and --image-root describe a manifest, and {root} is a folder")
         return list_folders(root)
     if root.is_file():
-        return list_manifest(root)
+        return list_manifest(root, layout)
     raise UserError(f"There is no folder or manifest at {root}")

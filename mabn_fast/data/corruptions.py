@@ -37,10 +37,10 @@ def corrupted(dataset: Dataset, split: str, names: Sequence[str], severity: int,
     """Its one split is SPLIT_corrupted. The images and their corruptions are the same for every seed."""
     rows = dataset.splits[split]
     rows = rows[np.sort(np.random.default_rng(0).permutation(len(rows))[:most])]
-    origins, size = rows.repeat(len(names)), dataset.preprocessing.size
+    origins, size = rows.repeat(len(names)), dataset.preprocessing.shape
     domains = torch.arange(len(names)).repeat_interleave(len(rows))
     read: Callable[[int], Tensor] = _Corrupting(dataset.read, rows.tolist(), names, severity)
-    if len(origins) * 3 * size * size <= CACHE_BYTES:
+    if len(origins) * 3 * size[0] * size[1] <= CACHE_BYTES:
         read = InMemory(torch.stack([read(row) for row in range(len(origins))]), size)
     return _Corrupted(
         name=dataset.name,

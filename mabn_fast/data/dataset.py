@@ -23,7 +23,7 @@ class Dataset:
     """The rows of "train", "val", "test" and any others, in ascending order."""
     preprocessing: Preprocessing
     read: Callable[[int], Tensor]
-    """A row's [C, size, size] pixels: uint8, or float32 where they come normalised. Picklable."""
+    """A row's [C, H, W] pixels: uint8, or float32 where they come normalised. Picklable."""
     metric: str = "accuracy"
     """The key of `score` that selects models. Higher is better."""
     files: Sequence[str] = ()
@@ -31,14 +31,7 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
 
     def score(self, rows: Tensor, predictions: Tensor) -> dict[str, float]:
-        """Metrics as fractions. Macro F1 averages over the classes that occur in `rows`, as WILDS does."""
-        labels, predictions = self._paired(rows, predictions)
-        right, actual, predicted = (
-            values.bincount(minlength=len(self.classes)).double()
-            for values in (labels[labels == predictions], labels, predictions)
-        )
-        f1 = (2 * right / (actual + predicted))[actual > 0]
-        return {"accuracy": (right.sum() / len(labels)).item(), "macro_f1": f1.mean().item()}
+        return class_scores(*self._paired(rows, predictions), len(self.classes))
 
     def leaderboard_files(self, split: str, predictions: Tensor, seed: int) -> dict[str, str]:
         """By name, the text of any files that a leaderboard wants. `predictions` follow `splits[split]`."""
@@ -77,6 +70,16 @@ class Dataset:
         if predictions.shape != rows.shape:  # [n, 1] would broadcast into a plausible, wrong score
             raise ValueError(f"expected predictions shaped {list(rows.shape)}, got {list(predictions.shape)}")
         return self.labels[rows], predictions.detach().to("cpu", self.labels.dtype)
+
+
+def class_scores(labels: Tensor, predictions: Tensor, classes: int) -> dict[str, float]:
+    """As fractions. Macro F1 averages over the classes that occur in `labels`, as WILDS does."""
+    right, actual, predicted = (
+        values.bincount(minlength=classes).double()
+        for values in (labels[labels == predictions], labels, predictions)
+    )
+    f1 = (2 * right / (actual + predicted))[actual > 0]
+    return {"accuracy": (right.sum() / len(labels)).item(), "macro_f1": f1.mean().item()}
 
 
 def some(names: Sequence[str], limit: int = 5) -> str:

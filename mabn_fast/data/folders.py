@@ -26,7 +26,7 @@ def list_folders(root: Path) -> Listing:
         message = f"No images laid out as {root}/DOMAIN/CLASS/IMAGE"
         if found := misplaced or others:
             message += f"; found {some(found, 3)}"
-        if manifests := [name for name in others if name.lower().endswith(".csv")]:
+        if manifests := [name for name in others if name.lower().endswith((".csv", ".json"))]:
             message += f". To use a manifest, pass the file itself: --data {root / manifests[0]}"
         raise UserError(message)
     for name in listing.files:  # DOMAIN/train/CLASS/IMAGE and train/DOMAIN/CLASS/IMAGE are common layouts

@@ -3,11 +3,12 @@
 import difflib
 import math
 import os
+import statistics
 import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +16,13 @@ import torch
 from torch import Tensor
 
 from mabn_fast.data.dataset import Dataset, counted, some
-from mabn_fast.data.preprocessing import Preprocessing
+from mabn_fast.data.images import image_shape
+from mabn_fast.data.preprocessing import Preprocessing, frame_for
 from mabn_fast.data.readers import CACHE_BYTES, OnDisk, cached_if_small
 from mabn_fast.errors import UserError
 
 SPLITS = ("train", "val", "test")
+_MEASURED = 15  # images, whose median shape stands for all
 
 
 @dataclass
@@ -40,21 +43,35 @@ def clean_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
+def with_frame(preprocessing: Preprocessing, listing: Listing) -> Preprocessing:
+    """With the shape that most of these images have."""
+    how, files = preprocessing, sorted(listing.files)
+    sample = files[:: math.ceil(len(files) / _MEASURED)]
+    shapes = [image_shape(listing.root / name, how.channels, how.value_range) for name in sample]
+    aspect = statistics.median_low(width / height for height, width in shapes)
+    return replace(how, frame=frame_for(how.size, aspect))
+
+
 def build_dataset(
-    listing: Listing, *, target: str | None, val_fraction: float, preprocessing: Preprocessing
+    listing: Listing,
+    *,
+    target: str | None,
+    val_fraction: float,
+    preprocessing: Preprocessing,
+    all_domains: bool = False,
 ) -> Dataset:
     classes, labels = _numbered(listing.labels)
     domains, domain_of = _numbered(listing.domains)
     if len(classes) < 2:
         raise UserError(f"{listing.source} has only one class, {classes[0]}; classifying needs two or more")
-    files = OnDisk(listing.root.absolute(), listing.files, preprocessing.size)
+    files = OnDisk(listing.root.absolute(), listing.files, preprocessing)
     dataset = Dataset(
         name=Path(os.path.abspath(listing.source)).name,
         classes=classes,
         domains=domains,
         labels=labels,
         domain_of=domain_of,
-        splits=_given_splits(listing, target, domains, domain_of),
+        splits=_given_splits(listing, target, domains, domain_of, all_domains),
         preprocessing=preprocessing,
         read=files,
         files=listing.files,
@@ -70,7 +87,8 @@ def build_dataset(
 
 def find_target(target: str | None, domains: Sequence[str], source: object) -> int:
     if target is None:
-        raise UserError(f"Choose the test domain with --target. {source} has {some(domains, 20)}")
+        choice = "Choose the test domain with --target, or none with --all-domains"
+        raise UserError(f"{choice}. {source} has {some(domains, 20)}")
     if clean_name(target) not in domains:
         close = difflib.get_close_matches(target.lower(), domains, n=1)
         hint = f" Did you mean '{close[0]}'?" if close else ""
@@ -99,17 +117,21 @@ def _numbered(names: list[str]) -> tuple[tuple[str, ...], Tensor]:
 
 
 def _given_splits(
-    listing: Listing, target: str | None, domains: tuple[str, ...], domain_of: Tensor
+    listing: Listing, target: str | None, domains: tuple[str, ...], domain_of: Tensor, all_domains: bool
 ) -> dict[str, Tensor]:
     split_of = torch.tensor([SPLITS.index(name) for name in listing.splits or ["train"] * len(domain_of)])
     test = SPLITS.index("test")
-    if not (split_of == test).any():
+    if all_domains:
+        split_of[split_of == test] = SPLITS.index("train")
+    elif not (split_of == test).any():
         split_of[domain_of == find_target(target, domains, listing.source)] = test
     elif target is not None:
         raise UserError(f"The split column of {listing.source} already names the test images; drop --target")
     splits = {name: (split_of == index).nonzero().flatten() for index, name in enumerate(SPLITS)}
     if not len(splits["train"]):
         raise UserError(f"{listing.source} has no images left to train on; it needs a source domain too")
+    if all_domains:
+        del splits["test"]
     return splits
 
 
@@ -131,7 +153,7 @@ def _warnings(dataset: Dataset, root: str) -> Iterator[str]:
         yield f"Warning: {counted(len(repeated), 'image')} listed again in the same split: {some(repeated)}"
 
     seen = {split: set(dataset.labels[rows].unique().tolist()) for split, rows in dataset.splits.items()}
-    for split in ("val", "test"):
+    for split in seen:
         if unseen := [dataset.classes[label] for label in sorted(seen[split] - seen["train"])]:
             yield f"Warning: {counted(len(unseen), split + ' class')} never seen in training: {some(unseen)}"
 

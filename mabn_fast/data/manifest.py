@@ -1,14 +1,15 @@
-"""Datasets listed in a CSV file with the columns path,label,domain[,split]."""
+"""Images listed in a CSV file with the columns path,label,domain[,split], or in COCO Camera Traps JSON."""
 
 import csv
 import itertools
 import os
 import re
 import unicodedata
-from collections import defaultdict
 from pathlib import Path
 
+from mabn_fast.data.coco import read_coco
 from mabn_fast.data.dataset import some
+from mabn_fast.data.layout import Layout, Table
 from mabn_fast.data.listing import Listing, clean_name
 from mabn_fast.errors import UserError
 
@@ -16,9 +17,8 @@ MAX_ROWS = 5_000_000
 MAX_CELLS = 100_000_000
 MAX_BYTES = 1_000_000_000
 
-# Our columns as text, and each entry's row number as a spreadsheet shows it.
-_Table = tuple[dict[str, list[str]], list[int]]
-
+# Workbooks can't be read. They are listed so that they get a manifest's error, and not an image's.
+_SUFFIXES = ".csv", ".tsv", ".json", ".xlsx", ".xls", ".ods"
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20  # rows: room for a title above the header
 _SPLIT_NAMES = {
@@ -28,35 +28,55 @@ _SPLIT_NAMES = {
 }
 
 
-def list_manifest(manifest: Path) -> Listing:
-    columns, rows = _read(manifest, ("path", "label", "domain"), "split")
+def is_manifest(path: str) -> bool:
+    return path.lower().endswith(_SUFFIXES) and not os.path.isdir(path)
+
+
+def list_manifest(manifest: Path, layout: Layout) -> Listing:
+    """To train on: every file must exist."""
+    table = _read(manifest, layout, ("path", "label", "domain"), ("split",))
+    columns, root = table.columns, _root(manifest, layout)
     listing = Listing(
         source=manifest,
-        root=manifest.parent,
-        files=_locate(columns["path"], rows, manifest),
+        root=Path(root),
+        files=_locate(table, manifest, root, must_exist=True),
         labels=[clean_name(name) for name in columns["label"]],
         domains=[clean_name(name) for name in columns["domain"]],
+        notes=list(table.notes),
     )
     if "split" in columns:
-        for row, name in zip(rows, columns["split"], strict=True):
+        for place, name in zip(table.places, columns["split"], strict=True):
             if name.lower() not in _SPLIT_NAMES:
-                raise UserError(f"{manifest}, row {row}: the split is '{name}'; expected train, val or test")
+                where = f"{manifest}, {table.unit} {place}"
+                raise UserError(f"{where}: the split is '{name}'; expected train, val or test")
         listing.splits = [_SPLIT_NAMES[name.lower()] for name in columns["split"]]
     return listing
 
 
-def files_by_domain(manifest: Path, needs_domains: bool) -> dict[str, list[str]]:
-    """A manifest's files, which need no labels. Without `needs_domains`, they are one domain."""
-    columns, rows = _read(manifest, ("path", "domain") if needs_domains else ("path",))
-    domains, files = columns.get("domain", [""] * len(rows)), defaultdict(list)
-    for domain, name in zip(domains, _locate(columns["path"], rows, manifest, must_exist=False), strict=True):
-        files[clean_name(domain)].append(os.path.join(os.path.dirname(manifest), name))
-    return files
+def read_manifest(manifest: Path, layout: Layout, *required: str, optional: tuple[str, ...] = ()) -> Table:
+    """To predict: the paths, ready to open, and the columns with these roles. Some files may be missing."""
+    table, root = _read(manifest, layout, ("path", *required), optional), _root(manifest, layout)
+    files = [os.path.join(root, name) for name in _locate(table, manifest, root, must_exist=False)]
+    names = {role: list(map(clean_name, cells)) for role, cells in table.columns.items() if role != "path"}
+    return table._replace(columns=names | {"path": files})
 
 
-def _read(manifest: Path, required: tuple[str, ...], *optional: str) -> _Table:
+def _root(manifest: Path, layout: Layout) -> str:
+    if layout.image_root is None:
+        return os.path.dirname(manifest)
+    if not os.path.isdir(root := os.path.expanduser(layout.image_root)):
+        raise UserError(f"--image-root: there is no folder {root}")
+    return root
+
+
+def _read(manifest: Path, layout: Layout, required: tuple[str, ...], optional: tuple[str, ...]) -> Table:
+    named = layout.named()
+    required += tuple(role for role in optional if role in named and role not in required)
     try:
-        return _read_columns(manifest, required, optional)
+        if manifest.stat().st_size > MAX_BYTES:
+            raise UserError(f"{manifest} is past the limit of {MAX_BYTES:,} bytes for a manifest")
+        read = read_coco if manifest.suffix.lower() == ".json" else _read_csv
+        return read(manifest, named, required, tuple(role for role in optional if role not in required))
     except UnicodeDecodeError:
         raise UserError(f"{manifest} is not UTF-8 text. Save the manifest as 'CSV UTF-8'") from None
     except OSError as error:
@@ -64,8 +84,6 @@ def _read(manifest: Path, required: tuple[str, ...], *optional: str) -> _Table:
 
 
 def _check_limits(manifest: Path, columns: int) -> None:
-    if manifest.stat().st_size > MAX_BYTES:
-        raise UserError(f"{manifest} is past the limit of {MAX_BYTES:,} bytes for a manifest")
     lines = 0
     with manifest.open(encoding="utf-8-sig") as file:
         while block := file.read(1 << 20):
@@ -76,31 +94,37 @@ def _check_limits(manifest: Path, columns: int) -> None:
                 raise UserError(f"{manifest} is past the limit of {MAX_CELLS:,} cells; drop unused columns")
 
 
-def _find_header(manifest: Path, required: tuple[str, ...]) -> tuple[int, str, list[str]]:
+def _find_header(manifest: Path, required: dict[str, str]) -> tuple[int, str, list[str]]:
     """The number of lines above the header, its separator, and its names in lower case."""
     with manifest.open(encoding="utf-8-sig") as file:
         lines = [file.readline(1 << 16) for _ in range(_HEADER_WITHIN)]
-    closest: list[str] = []
+    wanted, closest = set(required.values()), list[str]()
     for (above, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-        names = [cell.strip().lower() for cell in cells]
-        if set(required) <= set(names):
+        names = [clean_name(cell).lower() for cell in cells]
+        if wanted <= set(names):
             return above, separator, names
-        closest = max(closest, names, key=lambda names: len(set(required) & set(names)))
+        closest = max(closest, [*filter(None, names)], key=lambda own: (len(wanted & set(own)), len(own)))
     if not closest:
-        raise UserError(f"{manifest} has no header row. Expected the columns {','.join(required)}")
-    missing = [name for name in required if name not in closest]
-    raise UserError(f"{manifest} has no {' or '.join(missing)} column; its header has {some(closest, 10)}")
+        raise UserError(f"{manifest} has no header row. Expected the columns {','.join(required.values())}")
+    missing = {f"--{role}-column": name for role, name in required.items() if name not in closest}
+    raise UserError(
+        f"{manifest} has no {' or '.join(missing.values())} column; its header has {some(closest, 30)}. "
+        f"Say which to use with {' and '.join(missing)}"
+    )
 
 
-def _read_columns(manifest: Path, required: tuple[str, ...], optional: tuple[str, ...]) -> _Table:
-    above, separator, names = _find_header(manifest, required)
+def _read_csv(
+    manifest: Path, named: dict[str, str], required: tuple[str, ...], optional: tuple[str, ...]
+) -> Table:
+    heads = {role: clean_name(named.get(role, role)).lower() for role in required + optional}
+    above, separator, names = _find_header(manifest, {role: heads[role] for role in required})
     _check_limits(manifest, len(names))
 
     import pandas as pd  # slow to import, and only manifests need it
 
-    ours = [name for name in names if name in required + optional]
-    if twice := [name for name in ours if ours.count(name) > 1]:
+    ours = {role: name for role, name in heads.items() if name in names}
+    if twice := [name for name in ours.values() if names.count(name) > 1]:
         raise UserError(f"{manifest} has two columns named {twice[0]}")
     try:
         with manifest.open(encoding="utf-8-sig") as file:
@@ -124,31 +148,33 @@ def _read_columns(manifest: Path, required: tuple[str, ...], optional: tuple[str
             raise UserError(f"{manifest}, row {above + int(found[1]) + 1}: a quote is never closed") from None
         raise UserError(f"{manifest} is not a CSV file: {error}") from None
 
-    table = pd.DataFrame({name: table[names.index(name)].iloc[1:].str.strip() for name in ours})
+    table = pd.DataFrame({role: table[names.index(name)].iloc[1:].str.strip() for role, name in ours.items()})
     table.index += above + 1
     table = table[(table != "").any(axis=1)]
     if table.empty:
         raise UserError(f"{manifest} lists no images")
-    if "split" in ours and (table["split"] == "").all():
-        table = table.drop(columns="split")
-    for name, column in table.items():
+    table = table.drop(columns=[role for role in optional if role in ours and (table[role] == "").all()])
+    for role, column in table.items():
         if (blank := column == "").any():
-            raise UserError(f"{manifest}, row {blank.idxmax()}: the {name} is empty")
-    return {name: column.tolist() for name, column in table.items()}, table.index.tolist()
+            raise UserError(f"{manifest}, row {blank.idxmax()}: the {ours[role]} is empty")
+    return Table({role: column.tolist() for role, column in table.items()}, table.index.tolist())
 
 
-def _locate(paths: list[str], rows: list[int], manifest: Path, must_exist: bool = True) -> list[str]:
-    """Each path as it is spelt on disk, relative to the manifest's folder where it lies inside."""
-    root = os.path.join(os.path.abspath(manifest.parent), "")
-    files = []
-    for row, path in zip(rows, paths, strict=True):
+def _locate(table: Table, manifest: Path, folder: str, must_exist: bool) -> list[str]:
+    """Each path as it is spelt on disk, relative to `folder` where it lies inside."""
+    root = os.path.join(os.path.abspath(folder), "")
+    files, missing = [], []
+    for place, path in zip(table.places, table.columns["path"], strict=True):
         plain = os.path.expanduser(path.replace("\\", "/"))
         if "/../" not in plain:  # which may follow a link, and then can't be simplified
             plain = os.path.normpath(plain)
         spellings = (plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
         found = next((name for name in spellings if os.path.isfile(os.path.join(root, name))), None)
-        if found is None and must_exist:
-            where = "" if os.path.isabs(plain) else f" Paths are relative to the manifest's folder, {root}"
-            raise UserError(f"{manifest}, row {row}: there is no file '{path}'.{where}")
         files.append((found or plain).removeprefix(root))
+        if found is None:
+            missing.append((place, path))
+        if missing and (must_exist or len(missing) == len(table.places)):
+            place, path = missing[0]
+            where = "" if os.path.isabs(plain) else f" Paths start at {root}, unless you give --image-root"
+            raise UserError(f"{manifest}, {table.unit} {place}: there is no file '{path}'.{where}")
     return files

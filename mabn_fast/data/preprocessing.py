@@ -2,9 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+
+from mabn_fast.data.depth import ValueRange
+
+Size = int | tuple[int, int]  # a square's side, or a height and a width
+
+_LONGEST = 4  # times the shorter side. A strip is squeezed to that, or it could take any amount of memory
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,9 @@ class Preprocessing:
     quarter_turns: bool = False
     photometric: bool = True
     """False where the channels aren't RGB: augmentation is then geometric only."""
+    frame: tuple[int, int] | None = None
+    """The height and width, where images keep their shape. Training then crops nothing away."""
+    value_range: ValueRange = None
 
     def __post_init__(self) -> None:
         for name in ("mean", "std"):
@@ -27,6 +37,34 @@ class Preprocessing:
             if len(values) != self.channels:
                 raise ValueError(f"{name} has {len(values)} values for {self.channels} channels")
             object.__setattr__(self, name, values)
+        for name in ("frame", "value_range"):
+            object.__setattr__(self, name, getattr(self, name) and tuple(getattr(self, name)))
+
+    @classmethod
+    def for_channels(cls, size: int, channels: int, **others: Any) -> Self:
+        if channels == 3:
+            return cls(size, **others)
+        # ImageNet's, averaged over its colours.
+        return cls(size, channels, (0.449,) * channels, (0.226,) * channels, photometric=False, **others)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.frame or (self.size, self.size)
+
+    @property
+    def comes_normalised(self) -> bool:
+        """As PovertyMap's bands do, which have no black and no white."""
+        return not self.photometric and set(self.std) == {1}
+
+
+def height_and_width(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def frame_for(side: int, aspect: float) -> tuple[int, int]:
+    """The height and width with this shorter side, for images `aspect` times as wide as high."""
+    longer = round(side * min(max(aspect, 1 / aspect), _LONGEST))
+    return (side, longer) if aspect >= 1 else (longer, side)
 
 
 def normalise(images: Tensor, preprocessing: Preprocessing) -> Tensor:

@@ -1,5 +1,6 @@
 """Where a dataset's pixels come from: picklable functions from a row to an image."""
 
+import math
 import os
 import zipfile
 import zlib
@@ -14,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mabn_fast.data.images import read_image
-from mabn_fast.errors import UserError
+from mabn_fast.data.preprocessing import Preprocessing, Size, height_and_width
+from mabn_fast.errors import UnreadableImage
 
 CACHE_BYTES = 2_000_000_000
 
@@ -22,7 +24,7 @@ CACHE_BYTES = 2_000_000_000
 @dataclass(frozen=True, eq=False)
 class InMemory:
     images: Tensor
-    size: int
+    size: Size
 
     def __call__(self, row: int) -> Tensor:
         return self.take(torch.tensor([row]))[0]
@@ -35,10 +37,11 @@ class InMemory:
 class OnDisk:
     root: Path
     names: Sequence[str]
-    size: int
+    preprocessing: Preprocessing
 
     def __call__(self, row: int) -> Tensor:
-        return read_image(os.path.join(self.root, self.names[row]), self.size)
+        how = self.preprocessing
+        return read_image(os.path.join(self.root, self.names[row]), how.shape, how.channels, how.value_range)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,26 +59,26 @@ class BandsOnDisk:
             with path.open("rb") as file, np.load(file) as archive:
                 image = torch.from_numpy(archive["x"]).float()
         except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-            raise UserError(f"Can't read the image {path}: {error}") from None
+            raise UnreadableImage(f"Can't read the image {path}: {error}") from None
         if image.dim() != 3 or len(image) != self.bands:
-            raise UserError(
+            raise UnreadableImage(
                 f"The image {path} is shaped {list(image.shape)}; expected {self.bands} bands first"
             )
         return resized(image[None], self.size)[0]
 
 
-def resized(images: Tensor, size: int) -> Tensor:
-    if images.shape[2:] == (size, size):
+def resized(images: Tensor, size: Size) -> Tensor:
+    if images.shape[2:] == height_and_width(size):
         return images
     return F.interpolate(images, size, mode="bilinear", antialias=True).contiguous()
 
 
 def cached_if_small(files: OnDisk) -> InMemory | OnDisk:
     """Decode everything now if it fits the cap, which also finds unreadable images before training."""
-    count, size = len(files.names), files.size
-    if count * 3 * size * size > CACHE_BYTES:
+    count, channels, size = len(files.names), files.preprocessing.channels, files.preprocessing.shape
+    if count * channels * math.prod(size) > CACHE_BYTES:
         return files
-    images = torch.empty(count, 3, size, size, dtype=torch.uint8)
+    images = torch.empty(count, channels, *size, dtype=torch.uint8)
     pixels = images.numpy()
     chunk = 64  # images a task: enough to hide the pool's overhead, few enough to stop promptly
 

@@ -27,11 +27,13 @@ class Draw:
     """The chance that a support set shows a skewed mix of classes. The rest of its group never does."""
     pools: tuple[tuple[int, ...], ...] = ()
     """Sets of domains, by their positions, which take the place of the domains."""
+    balanced: bool = False
+    """Each class of a pool is as likely as another. Not in a support set, which is as a site gives it."""
 
 
 class Sampler:
     def __init__(self, domains: Iterable[Tensor], labels: Tensor, draw: Draw, name: str) -> None:
-        """`domains` hold each one's rows. `labels` are every row's, and only a skewed draw reads them."""
+        """`domains` hold each one's rows. `labels` are every row's, for skewed and balanced draws."""
         self.draw, self.labels = draw, labels.numpy()
         self.disjoint = 0 < draw.support < draw.size
         pools = [rows.numpy() for rows in domains]
@@ -46,6 +48,8 @@ class Sampler:
     def rows(self, rng: np.random.Generator) -> Tensor:
         """[groups, size]"""
         groups, size, count = self.draw.groups, self.draw.size, len(self.pools)
+        if not self.draw.by_domain and self.draw.balanced:
+            return torch.from_numpy(self._balanced(self.pools[0], (groups, size), rng))
         if not self.draw.by_domain and len(self.pools[0]) >= groups * size:
             return torch.from_numpy(rng.choice(self.pools[0], (groups, size), replace=False))
         chosen = np.arange(count) if groups == count else rng.choice(count, min(groups, count), replace=False)
@@ -57,12 +61,19 @@ class Sampler:
         size, support = self.draw.size, self.draw.support
         rows = rng.choice(pool, min(size, len(pool)), replace=False)
         if not self.disjoint:
-            return np.resize(rows, size)
+            return self._balanced(pool, (size,), rng) if self.draw.balanced else np.resize(rows, size)
         cut = min(max(round(len(rows) * support / size), 1), len(rows) - 1)
         first, rest = rows[:cut], rows[cut:]
+        if self.draw.balanced:
+            rest = self._balanced(np.setdiff1d(pool, first), (size - support,), rng)
         if self.draw.skewed and rng.random() < self.draw.skewed:
             first = self._skewed(np.setdiff1d(pool, rest), rng)
         return np.concatenate([np.resize(first, support), np.resize(rest, size - support)])
+
+    def _balanced(self, pool: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        labels = self.labels[pool]
+        weights = 1 / np.bincount(labels)[labels]
+        return rng.choice(pool, shape, p=weights / weights.sum())
 
     def _skewed(self, pool: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """With replacement, as a class may have fewer images than its share."""

@@ -83,7 +83,9 @@ class Wilds:
             domain_of=domain_of,
             splits={name: (split_of == code).nonzero().flatten() for name, code in source.split_dict.items()},
             preprocessing=preprocessing,
-            read=OnDisk(folder, files, size) if bands == 3 else BandsOnDisk(folder, files, size, bands),
+            read=OnDisk(folder, files, preprocessing)
+            if bands == 3
+            else BandsOnDisk(folder, files, size, bands),
             metric=self.metric,
             files=files,
             source=source,
@@ -130,8 +132,8 @@ class DomainNet:
                 "val": torch.empty(0, dtype=torch.int64),
                 "test": (~trains & (domain_of == held_out)).nonzero().flatten(),
             },
-            preprocessing=Preprocessing(size, flip=flip),
-            read=OnDisk(folder, files, size),
+            preprocessing=(preprocessing := Preprocessing(size, flip=flip)),
+            read=OnDisk(folder, files, preprocessing),
             metric="acc_avg",
             files=files,
             source=source,

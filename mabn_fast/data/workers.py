@@ -41,7 +41,7 @@ def decode_in_workers(
 class _Chunks(torch.utils.data.Dataset):
     def __init__(self, read: Callable[[int], Tensor], preprocessing: Preprocessing) -> None:
         self.read = read
-        self.shape = (preprocessing.channels, preprocessing.size, preprocessing.size)
+        self.shape = (preprocessing.channels, *preprocessing.shape)
 
     def __getitem__(self, rows: list[int]) -> Tensor | UserError:
         if not rows:

@@ -18,10 +18,10 @@ from mabn_fast.deploy.destination import check_destination
 from mabn_fast.deploy.inputs import draw, each_image
 from mabn_fast.deploy.modes import own_modes
 from mabn_fast.deploy.outputs import joined, tensors_in
-from mabn_fast.deploy.readers import Preprocess
+from mabn_fast.deploy.readers import OneImage, Preprocess
 from mabn_fast.deploy.served import AnyModule, Served, Tensors, copied
 from mabn_fast.deploy.site import Site
-from mabn_fast.errors import UserError
+from mabn_fast.errors import UnreadableImage, UserError
 
 Sites = Site | Sequence[Site | None] | None
 
@@ -85,14 +85,13 @@ class Adapter:
         """Adapt to one site's unlabeled images, or to `support` of them, drawn at random.
 
         Unless the site's advice is "use", it leaves the model as it was. A `method` that you name, "adabn",
-        "tent", "eata", "sar" or "cotta", is applied whatever the advice.
+        "tent", "eata", "sar" or "cotta", is applied whatever the advice. An unreadable image is skipped.
         """
         served = self.served
         support = served.support if support is None else check_count("The support", support)
         with own_modes():
-            site = self.adapt_to(
-                map(served.reader, draw(each_image(images, served.reader), support, served.seed)), method
-            )
+            drawn = draw(each_image(images, served.reader), support, served.seed)
+            site = self.adapt_to(self._readable(drawn), method)
         if site is None:
             raise UserError("There are no images to adapt to.")
         if site.advice == "unusable":
@@ -220,6 +219,20 @@ class Adapter:
                     )
                 parts.append(scores.to("cpu", torch.promote_types(scores.dtype, torch.float32)))
         return torch.cat(parts) if parts else torch.empty(0, max(len(self.classes), 1))
+
+    def _readable(self, sources: Iterable[OneImage]) -> Iterator[Tensor]:
+        """Warns of the others, unless that leaves none."""
+        faults, read = [], 0
+        for source in sources:
+            try:
+                yield self.served.reader(source)
+                read += 1
+            except UnreadableImage as error:
+                faults.append(str(error))
+        if faults and not read:
+            raise UnreadableImage(faults[0])
+        for fault in faults:
+            warnings.warn(f"{fault}. It was skipped.", stacklevel=1)
 
     def _read(self, images: Any, site: Sites) -> Iterator[Tensor]:
         sources = each_image(images, self.served.reader)

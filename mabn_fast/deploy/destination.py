@@ -11,6 +11,23 @@ _OF_A_RUN = (
     *(*_MARKS_A_RUN, "results.json", "costs.json", "blueprint.json", ".lock", "*_pred.csv", "checkpoint-*"),
     *("model.safetensors", "joint.safetensors", "features.safetensors"),
 )
+# Suffixes that promise a format. Any other, such as .tmp or .07, is only part of a name.
+_FORMATS = (
+    *(".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".toml", ".xml", ".html", ".md", ".tex"),
+    *(".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".docx", ".pdf", ".png", ".jpg", ".jpeg", ".svg"),
+    *(".parquet", ".feather", ".arrow", ".db", ".sqlite", ".h5", ".hdf5", ".mat", ".rds", ".npy", ".npz"),
+    *(".pkl", ".pickle", ".pt", ".pth", ".ckpt", ".onnx", ".safetensors"),
+    *(".gz", ".bz2", ".xz", ".zst", ".zip", ".tar"),
+)
+
+
+def check_suffix(out: str, *honoured: str) -> str:
+    """Refuse a name that promises another format. Returns the suffix, in lower case."""
+    if (suffix := Path(out).suffix.lower()) in _FORMATS and suffix not in honoured:
+        raise UserError(
+            f"--out {out}: this command can't write {suffix}. End the name in {' or '.join(honoured)}."
+        )
+    return suffix
 
 
 def check_destination(out: str | Path, inputs: Iterable[str | Path | None] = ()) -> Path:
@@ -31,4 +48,9 @@ def check_destination(out: str | Path, inputs: Iterable[str | Path | None] = ())
 
 def as_text(cell: str, prefix: str = "'") -> str:
     """Keep a spreadsheet from reading a CSV cell as a formula."""
-    return prefix + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return prefix * cell.lstrip().startswith(("=", "+", "-", "@")) + legible(cell)
+
+
+def legible(name: str) -> str:
+    r"""With any byte of a file's name that isn't UTF-8 spelt out, as in caf\xe9."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -71,18 +71,16 @@ def _record(served: Served) -> dict[str, Any]:
         )
     else:
         assert isinstance(served, TrainedRun)
-        names = "size", "channels", "mean", "std", "per_image_standardise"  # the others are for training
-        backbone, preprocessing = (
-            served.training.backbone,
-            {n: getattr(served.preprocessing, n) for n in names},
-        )
+        backbone, how = served.training.backbone, served.preprocessing
+        names = "channels", "mean", "std", "per_image_standardise", *["value_range"] * bool(how.value_range)
+        preprocessing = {"size": how.frame or how.size} | {name: getattr(how, name) for name in names}
     return {"format": FORMAT, "backbone": backbone, "classes": served.classes, "preprocessing": preprocessing}
 
 
 def _example(served: Served) -> Tensor:
     """Two images, as a batch of 1 would be taken for a constant."""
     if isinstance(served, TrainedRun):
-        return torch.zeros(2, served.preprocessing.channels, *[served.preprocessing.size] * 2)
+        return torch.zeros(2, served.preprocessing.channels, *served.preprocessing.shape)
     return next(served.batches([served.reader(Image.new("RGB", (256, 256)))] * 2, 2))
 
 

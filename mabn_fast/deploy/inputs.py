@@ -3,25 +3,22 @@
 A dataset's item is one image, and a loader's a batch. Only in a plain list or stream must a shape tell.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-import PIL.Image
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from mabn_fast.data.dataset import some
-from mabn_fast.deploy.listing import list_files
-from mabn_fast.deploy.readers import OneImage, Reader
-from mabn_fast.errors import UserError
+from mabn_fast.deploy.readers import OneImage, Reader, for_files, is_numpy, is_pil
+from mabn_fast.errors import UserError, imported
 
 Item = TypeVar("Item")
 
-_PICTURES = str, os.PathLike, bytes, bytearray, memoryview, PIL.Image.Image
 _IMAGE_KEYS = "pixel_values", "image", "images", "img"
 
 
@@ -53,7 +50,12 @@ def each_image(images: Any, reader: Reader) -> Iterable[OneImage]:
         images = images[0]
     if _is_array(images) and not reader.takes_pictures and images.ndim and len(images) == 1:
         return Samples(images, reader)  # and not one grey image
-    if isinstance(images, (*_PICTURES, Mapping, Tensor, np.ndarray)) or not isinstance(images, Iterable):
+    if (
+        _is_whole(images)
+        or _is_array(images)
+        or isinstance(images, Mapping)
+        or not isinstance(images, Iterable)
+    ):
         images = [images]
     found = (image for item in images for image in _of_anything(item, reader))
     return list(found) if isinstance(images, Sequence) else found
@@ -61,17 +63,20 @@ def each_image(images: Any, reader: Reader) -> Iterable[OneImage]:
 
 def draw(images: Iterable[Item], count: int | None, seed: int) -> Iterable[Item]:
     """Up to `count`, in their order. They are random, as a site's first images tend to be alike."""
-    rng = np.random.default_rng(seed)
     if count is None or (isinstance(images, Sequence) and len(images) <= count):
         return images
+    rng = imported("numpy", "Drawing some of the images").random.default_rng(seed)
     if isinstance(images, Sequence):
         return (images[index] for index in sorted(rng.choice(len(images), count, replace=False).tolist()))
     kept: dict[int, tuple[int, Any]] = {}
     for number, image in enumerate(images):  # reservoir sampling, for a stream of unknown length
         if (slot := number if number < count else int(rng.integers(number + 1))) < count:
             # A copy, as a row would keep its whole batch alive, and a stream may reuse its buffer.
-            own = image.copy() if isinstance(image, np.ndarray) else image
-            kept[slot] = number, own.clone() if isinstance(own, Tensor) else own
+            own: Any = image
+            kept[slot] = (
+                number,
+                own.clone() if isinstance(own, Tensor) else own.copy() if is_numpy(own) else own,
+            )
     return [image for _, image in sorted(kept.values())]
 
 
@@ -84,10 +89,10 @@ def of_sample(sample: Any, reader: Reader) -> OneImage:
         return os.path.expanduser(sample)
     if isinstance(sample, bytes | bytearray | memoryview):
         return bytes(sample)
-    if isinstance(sample, np.ndarray) and not _is_picture(sample, reader):
+    if is_numpy(sample) and not _is_picture(sample, reader):
         # torch takes no negative strides, as of a flipped array, and warns of an array that is read-only.
-        return torch.from_numpy(np.require(sample, requirements=["C", "W"]))
-    if isinstance(sample, Tensor | np.ndarray | PIL.Image.Image):
+        return torch.from_numpy(sample.copy())
+    if _is_array(sample) or is_pil(sample):
         return sample
     raise UserError(
         f"Images must be paths, bytes, PIL images, arrays or tensors, not {type(sample).__name__}."
@@ -96,7 +101,7 @@ def of_sample(sample: Any, reader: Reader) -> OneImage:
 
 def _of_batch(batch: Any, reader: Reader, is_stock: bool = False) -> Samples:
     """A batch is a sequence of samples, or else columns, of which the first holds the images."""
-    if isinstance(batch, tuple | list) and batch and not isinstance(batch[0], _PICTURES):
+    if isinstance(batch, tuple | list) and batch and not _is_whole(batch[0]):
         are_columns = is_stock or isinstance(batch, tuple) or len(set(map(_kind, batch))) > 1
         if is_stock or (are_columns and not _is_one(batch[0], reader)):
             batch = batch[0]
@@ -105,10 +110,10 @@ def _of_batch(batch: Any, reader: Reader, is_stock: bool = False) -> Samples:
 
 def _of_anything(item: Any, reader: Reader) -> Iterable[OneImage]:
     if isinstance(item, str | os.PathLike):
-        return list_files(item, reader)
+        return for_files("deploy.listing").list_files(item, reader)
     if isinstance(item, Mapping):
         return _of_anything(_entry(item), reader)
-    if isinstance(item, np.ndarray) and item.dtype.kind in "OU":  # a table's column of paths or of images
+    if is_numpy(item) and item.dtype.kind in "OU":  # a table's column of paths or of images
         return each_image(list(item.flat), reader)
     if _is_array(item) and not _is_one(item, reader):
         return Samples(item, reader)
@@ -127,30 +132,35 @@ def _entry(item: Mapping[Any, Any]) -> Any:
     for key in _IMAGE_KEYS:
         if key in item:
             return item[key]
-    raise UserError(f"A dict holds images under 'image', not {some(list(map(str, item)))}.")
+    raise UserError(f"A dict holds images under 'image', not {', '.join(map(str, [*item][:5]))}.")
 
 
 def _is_array(item: Any) -> bool:
-    return isinstance(item, Tensor | np.ndarray)
+    return isinstance(item, Tensor) or is_numpy(item)
 
 
-def _is_picture(array: np.ndarray, reader: Reader) -> bool:
+def _is_whole(item: Any) -> bool:
+    """A file, its content or an open image, none of which is a batch."""
+    return isinstance(item, str | os.PathLike | bytes | bytearray | memoryview) or is_pil(item)
+
+
+def _is_picture(array: Any, reader: Reader) -> bool:
     return reader.takes_pictures and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4)))
 
 
 def _is_one(item: Any, reader: Reader) -> bool:
     if not _is_array(item):
-        return isinstance(item, _PICTURES)
+        return _is_whole(item)
     if not item.ndim:
         raise UserError("A single number is not an image.")
-    return (isinstance(item, np.ndarray) and _is_picture(item, reader)) or reader.is_one(item)
+    return (is_numpy(item) and _is_picture(item, reader)) or reader.is_one(item)
 
 
 def _may_be_image(item: Any, first: Any, reader: Reader) -> bool:
     if _is_array(item):
-        is_picture = isinstance(item, np.ndarray) and _is_picture(item, reader)
+        is_picture = is_numpy(item) and _is_picture(item, reader)
         return is_picture or _kind(item) == _kind(first) or (not _is_array(first) and item.ndim > 2)
-    return reader.reads(item) if isinstance(item, str) else isinstance(item, _PICTURES)
+    return reader.reads(item) if isinstance(item, str) else _is_whole(item)
 
 
 def _is_labelled_batch(images: Any, reader: Reader) -> bool:
@@ -167,6 +177,6 @@ def _is_labelled_batch(images: Any, reader: Reader) -> bool:
 def _kind(item: Any) -> object:
     if isinstance(item, tuple | list):
         return tuple(map(_kind, item[:1]))
-    if isinstance(item, _PICTURES) or (isinstance(item, np.ndarray) and item.ndim in (2, 3)):
+    if _is_whole(item) or (is_numpy(item) and item.ndim in (2, 3)):
         return "picture"
     return (item.ndim, item.dtype) if _is_array(item) else type(item)

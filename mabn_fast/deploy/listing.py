@@ -5,20 +5,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mabn_fast.data.images import visible_files
-from mabn_fast.data.manifest import files_by_domain
+from mabn_fast.data.layout import USUAL, Layout
+from mabn_fast.data.manifest import is_manifest, read_manifest
 from mabn_fast.deploy.readers import Reader
 from mabn_fast.errors import UserError
 
 
-def list_files(given: str | os.PathLike[str], reader: Reader) -> list[str]:
+def list_files(given: str | os.PathLike[str], reader: Reader, layout: Layout = USUAL) -> list[str]:
     """The images under a folder, those that a .txt file or a manifest lists, or the one image named."""
     path = os.path.expanduser(given)
     if os.path.isdir(path):
         files = [os.path.join(path, name) for name in visible_files(path) if reader.reads(name)]
     elif path.lower().endswith(".txt"):
         files = list(_listed(path))
-    elif _is_manifest(path):
-        files = files_by_domain(Path(path), needs_domains=False)[""]
+    elif is_manifest(path):
+        files = read_manifest(Path(path), layout).columns["path"]
     elif reader.reads(path) or os.path.exists(path):
         files = [path]
     else:
@@ -28,12 +29,15 @@ def list_files(given: str | os.PathLike[str], reader: Reader) -> list[str]:
     return files
 
 
-def list_sites(given: str, reader: Reader) -> Mapping[str, list[str]]:
+def list_sites(given: str, reader: Reader, layout: Layout) -> Mapping[str, list[str]]:
     """By name: a manifest's domains, or a folder's subfolders. Images beside those are one more site."""
-    path = os.path.expanduser(given)
-    if _is_manifest(path):
-        return files_by_domain(Path(path), needs_domains=True)
-    files, sites = list_files(path, reader), dict[str, list[str]]()
+    path, sites = os.path.expanduser(given), dict[str, list[str]]()
+    if is_manifest(path):
+        columns = read_manifest(Path(path), layout, "domain").columns
+        for domain, file in zip(columns["domain"], columns["path"], strict=True):
+            sites.setdefault(domain, []).append(file)
+        return sites
+    files = list_files(path, reader)
     if not os.path.isdir(path):
         raise UserError(f"--each-site takes folders or manifests, and {path} is neither.")
     root = os.path.join(path, "")
@@ -41,10 +45,6 @@ def list_sites(given: str, reader: Reader) -> Mapping[str, list[str]]:
         folder, is_inside, _ = file.removeprefix(root).partition("/")
         sites.setdefault(root + folder if is_inside else os.path.normpath(path), []).append(file)
     return sites
-
-
-def _is_manifest(path: str) -> bool:
-    return path.lower().endswith((".csv", ".tsv")) and not os.path.isdir(path)
 
 
 def _listed(listing: str) -> Iterator[str]:

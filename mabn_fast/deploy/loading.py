@@ -4,17 +4,23 @@ import os
 import re
 from pathlib import Path
 
+from mabn_fast.data.depth import ValueRange, checked_range
 from mabn_fast.deploy import learning
 from mabn_fast.deploy.adapter import Adapter
 from mabn_fast.deploy.modes import own_modes
-from mabn_fast.deploy.pretrained import open_pretrained
-from mabn_fast.deploy.served import Served
+from mabn_fast.deploy.pretrained import Pretrained, open_pretrained
 from mabn_fast.deploy.trained import TrainedRun
 from mabn_fast.engine.world import choose_device
 from mabn_fast.errors import UserError
 
 
-def load(name: str | os.PathLike[str], device: str, learned: str | os.PathLike[str] | None = None) -> Adapter:
+def load(
+    name: str | os.PathLike[str],
+    device: str,
+    learned: str | os.PathLike[str] | None = None,
+    keep_shape: bool = False,
+    value_range: ValueRange = None,
+) -> Adapter:
     if not isinstance(name, str | os.PathLike):
         raise UserError(
             f"load takes a folder or a hub id, not a {type(name).__name__}. mabn_fast.Adapter takes a model."
@@ -22,7 +28,7 @@ def load(name: str | os.PathLike[str], device: str, learned: str | os.PathLike[s
     path, place = Path(name).expanduser(), choose_device(str(device))
     if path.is_file():
         raise UserError(f"{path} is a file. Name the model's folder.")
-    served: Served
+    served: Pretrained | TrainedRun
     with own_modes():
         if (path / "config.json").is_file() and not (path / "settings.json").exists():
             served = open_pretrained(str(path), place)
@@ -31,6 +37,9 @@ def load(name: str | os.PathLike[str], device: str, learned: str | os.PathLike[s
         else:
             served = TrainedRun(path, place)
         learning.restore(served, learned, None)
+    served.reader.value_range = checked_range(value_range) or served.reader.value_range
+    if keep_shape:
+        served.keep_shape()
     return Adapter.serving(served)
 
 

@@ -12,13 +12,16 @@ import torch
 from torch import Tensor
 
 from mabn_fast.deploy.adapter import Adapter, check_count
-from mabn_fast.deploy.destination import as_text
+from mabn_fast.deploy.destination import as_text, legible
 from mabn_fast.deploy.inputs import draw
 from mabn_fast.deploy.site import Site
 from mabn_fast.engine import replacing
 from mabn_fast.errors import UserError
 
 SUPPORT = 128  # for a model that brings no number of its own. More images take time, and add little
+SEPARATORS = {".csv": ",", ".tsv": "\t"}
+# Programs may go by position, so a new column comes last.
+COLUMNS = "path", "prediction", "confidence", "site", "advice", "runner_up", "runner_up_confidence"
 _MOST_DECODERS = 8  # each may hold a full-size photo
 
 
@@ -27,17 +30,31 @@ class SiteFiles(NamedTuple):
 
     files: list[str]
     site: Site | None
-    cells: tuple[str, ...] = ()  # the same in each of their rows
+    name: str = ""
+
+    @property
+    def advice(self) -> str:
+        return self.site.advice if self.site else ""
 
 
 def adapt_to_files(
     adapter: Adapter, files: list[str], support: int | None, method: str | None, quiet: bool = False
 ) -> Site | None:
-    """None if none of the drawn files is readable."""
+    """None if no file is readable."""
     served = adapter.served
     count = served.support or SUPPORT if support is None else check_count("--support", support)
-    batches = _readable_batches(adapter, list(draw(files, count, served.seed)), quiet)
-    return adapter.adapt_to((image for _, images in batches for image in images), method)
+    return adapter.adapt_to(_drawn(adapter, files, count, quiet), method)
+
+
+def _drawn(adapter: Adapter, files: list[str], count: int, quiet: bool) -> Iterator[Tensor]:
+    """Others are drawn in place of any that are unreadable."""
+    while files and count:
+        drawn = list(draw(files, count, adapter.served.seed))
+        for _, images in readable_batches(adapter, drawn, quiet):
+            count -= len(images)
+            yield from images
+        tried = set(drawn)
+        files = [name for name in files if name not in tried]
 
 
 def each_site(
@@ -50,10 +67,9 @@ def each_site(
         advice = site.advice if site else "unusable"
         advised[advice] += 1
         if advice == "unusable":
-            print(
-                f"warning: {name}: {site.reason if site else 'Its images are unreadable.'}", file=sys.stderr
-            )
-        yield SiteFiles(files, site, (as_text(name), advice))
+            reason = site.reason if site else "Its images are unreadable."
+            print(f"warning: {legible(name)}: {reason}", file=sys.stderr)
+        yield SiteFiles(files, site, name)
     print("Advice on the sites:", ", ".join(f"{n:,} {word}" for word, n in advised.items()), file=sys.stderr)
 
 
@@ -61,18 +77,18 @@ def write_predictions(
     adapter: Adapter,
     groups: Iterable[SiteFiles],
     out: Path,
-    more_columns: tuple[str, ...] = (),
     advance: Callable[[int], None] = lambda _: None,
 ) -> int:
     """Returns the number of rows. An unreadable file has none, and is named on stderr."""
     written = 0
     with replacing(out, text=True) as file:
-        writer = csv.writer(file)
-        writer.writerow(["path", "prediction", "confidence", *more_columns])
+        writer = csv.writer(file, delimiter=SEPARATORS.get(out.suffix.lower(), ","))
+        writer.writerow(COLUMNS)
         for group in groups:
-            for names, images in _readable_batches(adapter, group.files):
-                for name, cells in zip(names, _cells(adapter, images, group.site), strict=True):
-                    writer.writerow([as_text(name, prefix="./"), *cells, *group.cells])  # still the path
+            for names, images in readable_batches(adapter, group.files):
+                for name, (best, second) in zip(names, _best_two(adapter, images, group.site), strict=True):
+                    path = as_text(name, prefix="./")  # still the path
+                    writer.writerow([path, *best, as_text(group.name), group.advice, *second])
                 written += len(names)
                 advance(len(names))
         if not written:
@@ -80,7 +96,7 @@ def write_predictions(
     return written
 
 
-def _readable_batches(
+def readable_batches(
     adapter: Adapter, files: list[str], quiet: bool = False
 ) -> Iterator[tuple[list[str], list[Tensor]]]:
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_DECODERS)) as pool:
@@ -94,14 +110,16 @@ def _readable_batches(
                     names.append(name)
                 except UserError as error:
                     if not quiet:
-                        print(f"skipped: {error}", file=sys.stderr)
+                        print(f"skipped: {legible(str(error))}", file=sys.stderr)
             yield names, images
 
 
-def _cells(adapter: Adapter, images: list[Tensor], site: Site | None) -> list[tuple[str, str]]:
+def _best_two(adapter: Adapter, images: list[Tensor], site: Site | None) -> list[list[tuple[str, str]]]:
+    """Each as its cells: the class and its confidence."""
     scores = adapter.scores_of(images, site)
     if scores.shape[1] == 1:
-        return [(f"{value:.9g}", "") for value in scores[:, 0].tolist()]  # every digit of a float32
-    confidences, indices = scores.softmax(1).max(1)
-    pairs = zip(indices.tolist(), confidences.tolist(), strict=True)
-    return [(as_text(adapter.classes[index]), f"{confidence:.6f}") for index, confidence in pairs]
+        return [[(f"{value:.9g}", ""), ("", "")] for value in scores[:, 0].tolist()]  # a float32's digits
+    # By score, as a sure prediction leaves the other probabilities 0. Of a tie the first wins, as in argmax.
+    indices = scores.argsort(dim=1, descending=True, stable=True)[:, :2]
+    rows = zip(indices.tolist(), scores.softmax(1).gather(1, indices).tolist(), strict=True)
+    return [[(as_text(adapter.classes[i]), f"{p:.6f}") for i, p in zip(*row, strict=True)] for row in rows]

@@ -2,23 +2,36 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, Resampling, new
 from torch import Tensor, nn
+from torchvision import transforms
 
+from mabn_fast.data.preprocessing import frame_for
+from mabn_fast.deploy.readers import ModelReader, Preprocess
 from mabn_fast.deploy.served import AnyModule
 from mabn_fast.errors import UserError, imported
 
 
 class Pretrained(AnyModule):
-    """Each library's subclass gives `preprocessing`, in that library's terms, and `save`."""
+    """Each library's subclass gives `preprocessing`, in that library's terms, `save` and `_unresized`."""
 
     preprocessing: dict[str, Any]
+    reader: ModelReader
+    fixed_size = False  # of its input
+
+    def keep_shape(self) -> None:
+        """The shorter side stays what the model's own preprocessing makes it."""
+        height, width = self.reader(new("RGB", (256, 256))).shape[-2:]
+        self.reader.preprocess = _Whole((height, width), self.fixed_size, self._unresized())
+
+    def _unresized(self) -> Preprocess:
+        raise NotImplementedError
 
     def save(self, model: Any, folder: Path) -> None:
         """So that the library loads the folder as it does the original."""
@@ -33,9 +46,14 @@ class Timm(Pretrained):
         )
         self.config, self.preprocessing = config, timm.data.resolve_model_data_config(model)
         transform = timm.data.create_transform(**self.preprocessing)
-        preprocess = _InMode("L" if self.preprocessing["input_size"][0] == 1 else "RGB", transform)
+        self._usual = _InMode("L" if self.preprocessing["input_size"][0] == 1 else "RGB", transform)
+        self.fixed_size = model.pretrained_cfg.get("fixed_input_size", False)
         model = model.to(device, memory_format=torch.channels_last)
-        super().__init__(model, preprocess, _timm_classes(timm, model, name), name)
+        super().__init__(model, self._usual, _timm_classes(timm, model, name), name)
+
+    def _unresized(self) -> Preprocess:
+        normalise = transforms.Normalize(self.preprocessing["mean"], self.preprocessing["std"])
+        return replace(self._usual, transform=transforms.Compose([transforms.ToTensor(), normalise]))
 
     def save(self, model: Any, folder: Path) -> None:
         (folder / "config.json").write_text(json.dumps(self.config, indent=2), "utf-8")
@@ -60,7 +78,11 @@ class Transformers(Pretrained):
         self.preprocessing = json.loads(self.processor.to_json_string())
         labels = model.config.id2label if "Classif" in architecture else {}
         classes = [labels[index] for index in range(len(labels))]
-        super().__init__(model.to(device), _PixelValues(self.processor), classes, name)
+        self.fixed_size = any("position_embedding" in key for key in model.state_dict())
+        super().__init__(model.to(device), _PixelValues(self.processor, {}), classes, name)
+
+    def _unresized(self) -> Preprocess:
+        return _PixelValues(self.processor, {"do_resize": False, "do_center_crop": False})
 
     def save(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder)
@@ -123,6 +145,20 @@ class _InMode:
 @dataclass
 class _PixelValues:
     processor: Any
+    options: dict[str, bool]
 
     def __call__(self, image: Image) -> Tensor:
-        return self.processor(image, return_tensors="pt")["pixel_values"][0]
+        return self.processor(image, return_tensors="pt", **self.options)["pixel_values"][0]
+
+
+@dataclass
+class _Whole:
+    usual: tuple[int, int]  # the height and width that the model was trained on
+    is_fixed: bool
+    finish: Preprocess
+
+    def __call__(self, image: Image) -> Tensor:
+        height, width = (
+            self.usual if self.is_fixed else frame_for(min(self.usual), image.width / image.height)
+        )
+        return self.finish(image.resize((width, height), Resampling.BICUBIC))

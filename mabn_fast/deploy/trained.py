@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mabn_fast.adaptation.guard import Guard
 from mabn_fast.adaptation.logits import blurs
 from mabn_fast.data import Batch, normalise, unlabeled
-from mabn_fast.deploy.readers import RunReader
+from mabn_fast.deploy.pictures import RunReader
 from mabn_fast.deploy.served import Advised, Served, Tensors, copied, write_table
 from mabn_fast.errors import UserError
 from mabn_fast.methods.base import Method
@@ -40,6 +40,13 @@ class TrainedRun(Served):
         self.seed, self.batch_size = self.training.seed, options.batch_size
         self.support = options.support if method.adapts_on else None
         self.overflow = f"Train it again with a lower {likely_cause('overflow', options)}."
+
+    def keep_shape(self) -> None:
+        if not self.preprocessing.frame:
+            raise UserError(
+                f"{self.files[0].parent} sees the whole frame, as the square that it was trained on. "
+                "Leave --keep-shape out, or train with it."
+            )
 
     def norms(self, model: Method) -> Norms:
         return _norms(model.network)

@@ -14,12 +14,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from mabn_fast.errors import UserError
+from mabn_fast.errors import UserError, imported
 
 FORMAT = 1
 HEADER_KEY = "mabn_fast"  # one key, as safetensors writes several in a random order
@@ -28,9 +26,7 @@ HEADER_KEY = "mabn_fast"  # one key, as safetensors writes several in a random o
 @contextmanager
 def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
     """A file that takes `path`'s place once it is complete. A pipe or a device is written to directly."""
-    how: dict[str, Any] = {"mode": "wb"}
-    if text:  # surrogateescape gives back the very bytes of a file name that isn't UTF-8
-        how = {"mode": "w", "encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
+    how: dict[str, Any] = {"mode": "w", "encoding": "utf-8", "newline": ""} if text else {"mode": "wb"}
     real = Path(os.path.realpath(path))
     partial = real.parent / f".{real.name[-50:]}.{secrets.token_hex(4)}.partial"  # no two writers share one
     try:
@@ -83,11 +79,12 @@ def save_tensors(
     }
     metadata = json.loads(strict_json(dict(metadata)))
     header = {"format": FORMAT, "kind": kind, "metadata": metadata, "sha256": checksum(copies, metadata)}
-    write_atomically(path, safetensors.torch.save(copies, {HEADER_KEY: json.dumps(header)}))
+    write_atomically(path, _safetensors(".torch").save(copies, {HEADER_KEY: json.dumps(header)}))
 
 
 def load_tensors(path: str | Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Read what `save_tensors` wrote: contiguous CPU tensors, and the metadata."""
+    safetensors = _safetensors()
     try:
         Path(path).open("rb").close()  # Python's errors name the cause; safetensors' don't
         with safetensors.safe_open(path, "pt") as file:
@@ -101,6 +98,11 @@ def load_tensors(path: str | Path, kind: str) -> tuple[dict[str, Tensor], dict[s
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged, or is not a {kind} file ({error}).") from error
     return tensors, header["metadata"]
+
+
+def _safetensors(part: str = "") -> Any:
+    """Imported late: an adapter that stores nothing needs torch alone."""
+    return imported(f"safetensors{part}", "Saving and loading", "safetensors numpy packaging")
 
 
 def _header(path: str | Path, entries: dict[str, str], kind: str) -> dict[str, Any]:
@@ -122,6 +124,7 @@ def checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> str:
     for name, tensor in sorted(tensors.items()):
         digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
         if tensor.numel():
-            flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach()).view(-1)
-            digest.update(flat.view(torch.uint8).numpy().data)
+            content = bytearray(tensor.numel() * tensor.element_size())
+            torch.frombuffer(content, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+            digest.update(content)
     return digest.hexdigest()

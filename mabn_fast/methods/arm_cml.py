@@ -7,7 +7,7 @@ from mabn_fast.data import Batch
 from mabn_fast.methods.base import Method, Objective, Task
 from mabn_fast.methods.options import DomainOptions
 from mabn_fast.methods.sessions import Adapted
-from mabn_fast.models.network import Network, first_convolution, widen_filters, with_input_channels
+from mabn_fast.models.network import Network, filters_for, first_convolution, with_input_channels
 
 WIDTH, CONTEXT_CHANNELS = 64, 3
 
@@ -21,7 +21,7 @@ class ArmCml(Method):
         self.plain_network = self.serves_tables = False
         name, stem = first_convolution(network)
         wider = with_input_channels(stem, stem.in_channels + CONTEXT_CHANNELS)
-        wider.load_state_dict(stem.state_dict() | {"weight": widen_filters(stem.weight, wider.in_channels)})
+        wider.load_state_dict(stem.state_dict() | {"weight": filters_for(stem.weight, wider.in_channels)})
         network.set_submodule(name, wider)
         self.context = nn.Sequential(
             *(nn.Conv2d(stem.in_channels, WIDTH, 5, padding=2), nn.BatchNorm2d(WIDTH), nn.ReLU()),

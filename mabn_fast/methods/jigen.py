@@ -41,9 +41,9 @@ class Jigen(Method):
 
 def _shuffled(images: Tensor, orders: Tensor) -> Tensor:
     """Place p of image n takes tile `orders[n, p]`. Up to two pixels of a side are in no tile."""
-    side = images.shape[2] // 3
+    high, wide = images.shape[2] // 3, images.shape[3] // 3
     shuffled = images.clone()
-    board = shuffled[:, :, : 3 * side, : 3 * side].unflatten(2, (3, side)).unflatten(4, (3, side))
+    board = shuffled[:, :, : 3 * high, : 3 * wide].unflatten(2, (3, high)).unflatten(4, (3, wide))
     board = board.permute(0, 2, 4, 1, 3, 5)  # image, row, column, and then a tile
     tiles = (orders + 9 * torch.arange(len(images), device=orders.device)[:, None]).flatten()
     board.copy_(board.flatten(0, 2).index_select(0, tiles).view(board.shape))

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 import torchvision
 from torch import Tensor, nn
 
@@ -92,8 +93,10 @@ def with_input_channels(stem: nn.Conv2d, channels: int) -> nn.Conv2d:
     return nn.Conv2d(channels, stem.out_channels, *geometry, bias=stem.bias is not None)
 
 
-def widen_filters(weight: Tensor, channels: int) -> Tensor:
-    """Pretrained first-layer filters for more input channels: the new ones start at zero."""
+def filters_for(weight: Tensor, channels: int) -> Tensor:
+    """Pretrained filters for other inputs. New channels start at zero; of fewer, the last takes the rest."""
+    if channels < weight.shape[1]:
+        return torch.cat([weight[:, : channels - 1], weight[:, channels - 1 :].sum(1, keepdim=True)], dim=1)
     return nn.functional.pad(weight, (0, 0, 0, 0, 0, channels - weight.shape[1]))
 
 

@@ -1,7 +1,9 @@
 """Pretrained weights: all of a backbone's, or an error."""
 
 import re
-from pathlib import Path
+from argparse import Namespace
+from collections import Counter
+from pathlib import Path, PosixPath
 
 import torch
 import torchvision
@@ -9,17 +11,19 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from mabn_fast.errors import UserError
-from mabn_fast.models.network import first_convolution, last_linear, widen_filters
+from mabn_fast.models.network import filters_for, first_convolution, last_linear
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
+_SETTINGS = Namespace, PosixPath  # which training scripts store beside the weights, and which run no code
 
 
 def load_weights(model: nn.Module, backbone: str, source: str) -> bool:
     """Load a file, a torchvision weights name or a hub id. Returns whether its classifier fitted too."""
-    own, given = model.state_dict(), _read(backbone, source)
+    own = model.state_dict()
+    given = _unwrapped(_read(backbone, source), own, source)
     stem = f"{first_convolution(model)[0]}.weight"
-    if stem in given and given[stem].dim() == 4 and given[stem].shape[1] == 3 < own[stem].shape[1]:
-        given[stem] = widen_filters(given[stem], own[stem].shape[1])
+    if stem in given and given[stem].dim() == 4 and given[stem].shape[1] == 3 != own[stem].shape[1]:
+        given[stem] = filters_for(given[stem], own[stem].shape[1])
 
     classifier = [name for name in own if name.rpartition(".")[0] == last_linear(model)[0]]
     has_classifier = all(name in given and given[name].shape == own[name].shape for name in classifier)
@@ -44,6 +48,21 @@ def load_weights(model: nn.Module, backbone: str, source: str) -> bool:
     return has_classifier
 
 
+def _unwrapped(stored: dict[str, Tensor], own: dict[str, Tensor], source: str) -> dict[str, Tensor]:
+    """The network's own tensors. Lightning, DDP and torch.compile each put a name in front of them, and a
+    Lightning module has others beside them, such as a loss's weights."""
+    starts = ((name, dot.end()) for name in stored for dot in re.finditer(r"^|\.", name))
+    matches = Counter(name[:start] for name, start in starts if name[start:] in own)
+    most = max([len(own) // 2, *matches.values()])
+    best = [prefix for prefix, count in matches.items() if count == most] or [""]
+    if len(best) > 1:
+        raise UserError(
+            f"The weights '{source}' hold several networks, under '{best[0]}' and '{best[1]}'. "
+            "Save the state_dict() of the one that you want."
+        )
+    return {name.removeprefix(best[0]): tensor for name, tensor in stored.items() if name.startswith(best[0])}
+
+
 def _read(backbone: str, source: str) -> dict[str, Tensor]:
     path = Path(source).expanduser()
     if path.is_file():
@@ -54,18 +73,15 @@ def _read(backbone: str, source: str) -> dict[str, Tensor]:
         stored = _read_file(_from_hub(source))
     else:
         stored = _from_torchvision(backbone, source)
-    # Undo DataParallel's and torch.compile's prefixes, and the dots in torchvision's old DenseNet names.
-    return {
-        re.sub(r"^(module\.|_orig_mod\.)+|(?<=denselayer)(\d+\.(?:norm|conv))\.", r"\2", name): tensor
-        for name, tensor in stored.items()
-    }
+    # Undo the dots in torchvision's old DenseNet names.
+    return {re.sub(r"(denselayer\d+\.(?:norm|conv))\.(?=\d)", r"\1", name): t for name, t in stored.items()}
 
 
 def _read_file(path: Path) -> dict[str, Tensor]:
     try:
-        stored = (
-            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
+        with torch.serialization.safe_globals(list(_SETTINGS)):
+            is_pickle = path.suffix != ".safetensors"
+            stored = torch.load(path, "cpu", weights_only=True) if is_pickle else load_file(path)
     except Exception as error:  # each kind of damage raises a different type
         raise UserError(
             f"{path} is damaged, or holds more than tensors, and loading it could run code. "

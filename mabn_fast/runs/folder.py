@@ -130,7 +130,7 @@ class RunFolder:
             lock.release()
 
     def check_settings(self, settings: Settings, stored: Settings) -> None:
-        old, free = stored.values(), affecting("process") | {"data"}  # the data may have moved
+        old, free = stored.values(), affecting("process") | {"data", "image_root"}  # they may have moved
         for name, value in settings.values().items():
             if name not in free and value != old[name]:
                 raise UserError(f"Can't resume with {flag(name)} {value}: {self.path} has {old[name]}.")

@@ -45,6 +45,8 @@ class Blueprint:
         backbone, weights = self.settings.training.backbone, self.settings.training.weights
         if not self.classes and options.tent != "off":
             raise UserError("TENT lowers the entropy of class probabilities, so it doesn't suit regression.")
+        if getattr(options, "auxiliary", None) == "rotation" and len(set(self.preprocessing.shape)) > 1:
+            raise UserError("--auxiliary rotation turns images, so they must be square. Drop --keep-shape.")
         shape = self.preprocessing.channels, self.preprocessing.size
         model = build_model(backbone, max(len(self.classes), 1), *shape)
         if pretrained and weights != "none":

@@ -1,12 +1,19 @@
 """The data that a run's settings name, and the runs that --all-targets makes of it."""
 
+from dataclasses import fields
 from pathlib import Path
 
 from mabn_fast.config.settings import Scoring, Settings, Source
 from mabn_fast.data import DATASETS, Dataset, list_domains, open_dataset
 from mabn_fast.data.corruptions import corrupted, corruption_names
+from mabn_fast.data.depth import checked_range
 from mabn_fast.data.held_out import validate_on
+from mabn_fast.data.layout import Layout
 from mabn_fast.errors import UserError
+from mabn_fast.methods.options import flag
+
+_OF_A_MANIFEST = [each.name for each in fields(Layout)]
+_OF_OWN_DATA = [*_OF_A_MANIFEST, "all_domains", "keep_shape", "channels", "value_range"]
 
 
 class OpenData:
@@ -43,6 +50,9 @@ class OpenData:
 def open_data(source: Source, splits: tuple[str, ...]) -> Dataset:
     if source.dataset and not source.data:
         raise UserError(f"--dataset {source.dataset} needs --data, the folder that holds it.")
+    fixed = [*_OF_OWN_DATA, "select_by"] if _benchmark(source) else [] if source.data else _OF_OWN_DATA
+    if given := [name for name in fixed if getattr(source, name) != getattr(Source, name)]:
+        raise UserError(f"{flag(given[0])} is for your own --data, not for {source.dataset or 'the demo'}.")
     assert source.image_size is not None
     dataset = open_dataset(
         _benchmark(source),
@@ -52,7 +62,13 @@ def open_data(source: Source, splits: tuple[str, ...]) -> Dataset:
         val_fraction=source.val_fraction,
         fold=source.fold,
         flip=source.flip,
+        all_domains=source.all_domains,
+        layout=_layout(source),
+        channels=source.channels,
+        value_range=checked_range(source.value_range),
+        keep_shape=source.keep_shape,
     )
+    dataset.metric = source.select_by or dataset.metric
     if not splits or not set(splits) <= dataset.splits.keys():
         raise UserError(f"--splits takes some of {', '.join(dataset.splits)}, not '{' '.join(splits)}'.")
     if source.val_domains:
@@ -62,7 +78,7 @@ def open_data(source: Source, splits: tuple[str, ...]) -> Dataset:
 
 def one_for_each_target(settings: Settings, out: Path) -> list[Settings]:
     source, training = settings.source, settings.training
-    targets = list_domains(Path(source.data), _benchmark(source)) if source.data else []
+    targets = list_domains(Path(source.data), _benchmark(source), _layout(source)) if source.data else []
     if not targets or source.target or training.reuse or training.reuse_joint:
         raise UserError(
             "--all-targets needs --data that has no test split of its own, and no --target or --reuse."
@@ -74,6 +90,10 @@ def one_for_each_target(settings: Settings, out: Path) -> list[Settings]:
 def as_folder(value: object, allowed: str = "") -> str:
     text = " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
     return "".join(c if c.isalnum() or c in " -_" + allowed else f"%{ord(c):02X}" for c in text)
+
+
+def _layout(source: Source) -> Layout:
+    return Layout(**{name: getattr(source, name) for name in _OF_A_MANIFEST})
 
 
 def _benchmark(source: Source) -> str | None:

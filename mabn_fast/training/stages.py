@@ -27,7 +27,7 @@ def check_fits(plan: StagePlan, images: Preprocessing, world: engine.World, caus
     else:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     count = max(objective.groups * objective.size for objective in plan.objectives)
-    needed = _COPIES * 4 * count * images.channels * images.size**2 // world.size
+    needed = _COPIES * 4 * count * images.channels * math.prod(images.shape) // world.size
     if plan.steps and needed > memory:
         raise UserError(
             f"A {plan.name} step has {count:,} images, and needs over {needed / 2**30:,.0f} GiB. "
@@ -36,11 +36,11 @@ def check_fits(plan: StagePlan, images: Preprocessing, world: engine.World, caus
 
 
 def build_stage(
-    plan: StagePlan, evaluator: Evaluator, validations: int | None, refresh_batches: int
+    plan: StagePlan, evaluator: Evaluator, validations: int | None, refresh_batches: int, balanced: bool
 ) -> engine.Stage:
     method, dataset, world = evaluator.method, evaluator.dataset, evaluator.world
     objectives, steps = plan.objectives, plan.steps or 0
-    draws = [Draw(o.groups, o.size, o.by_domain, o.support, o.skewed, o.pools) for o in objectives]
+    draws = [Draw(o.groups, o.size, o.by_domain, o.support, o.skewed, o.pools, balanced) for o in objectives]
     updates = {each: _update(each, method, dataset) for each in objectives}
 
     def batches(done: int) -> Iterator[list[engine.Tensors]]:

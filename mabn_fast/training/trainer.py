@@ -52,6 +52,8 @@ class Trainer:
         self.backend = backend_for(world.device)
         dataset = self.dataset = data.clean(settings.source, settings.scoring)
         display.say(*dataset.summary())
+        if self.training.balanced and not dataset.classes:
+            raise UserError("--balanced evens out classes, and regression has none.")
         steps = settings.steps_from_epochs(len(dataset.splits["train"]))
         self.settings = settings.changed(
             **{name: n for name, n in steps.items() if settings.all_options[name] is None}
@@ -114,10 +116,11 @@ class Trainer:
         for plan in [] if training.reuse else method.stages():
             check_fits(plan, images, self.world, cause)
         try:
-            method.predict(torch.zeros(1, images.channels, images.size, images.size))
+            method.predict(torch.zeros(1, images.channels, *images.shape))
         except (RuntimeError, AssertionError) as error:
             reason = str(error).partition("\n")[0]
-            raise UserError(f"{training.backbone} can't take --image-size {images.size}: {reason}") from error
+            size = f"--image-size {images.size}{' with --keep-shape' * bool(images.frame)}"
+            raise UserError(f"{training.backbone} can't take {size}: {reason}") from error
         method.add_up = self.world.add_up
         return method.to(self.world.device)
 
@@ -138,8 +141,9 @@ class Trainer:
         start = training.reuse or training.reuse_joint or (self.reused.path if self.reused else weights)
         variant = getattr(backend, "variant", backend.name)
         kernels = backend.name if variant == backend.name else f"{backend.name} ({variant})"
+        size = " x ".join(map(str, dict.fromkeys(reversed(self.dataset.preprocessing.shape))))
         self.display.say(
-            f"{training.method} on {training.backbone} at {self.dataset.preprocessing.size} px, from {start}",
+            f"{training.method} on {training.backbone} at {size} px, from {start}",
             f"Back end: {kernels}, on {self.world.device}",
             f"Run folder: {self.folder.path}",
         )
@@ -185,7 +189,9 @@ class Trainer:
                 show(record)
 
             self.history[plan.name] = engine.train(
-                build_stage(plan, self.evaluator, training.validations, training.refresh_batches),
+                build_stage(
+                    plan, self.evaluator, training.validations, training.refresh_batches, training.balanced
+                ),
                 world=self.world,
                 checkpoint=self.folder.checkpoint(plan.name),
                 seed=training.seed,

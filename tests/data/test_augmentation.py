@@ -150,3 +150,14 @@ def test_nothing_needs_the_host_or_random_state(standardise):
     with Capturable():
         assert [len(form(batch)) for form in FORMS.values()] == [10] * len(FORMS)
         assert len(batch.group) == len(batch.uniform(4)) == 10
+
+
+@pytest.mark.parametrize("form", ["augmented", "distorted"])
+def test_a_frame_that_keeps_its_shape_keeps_its_edges(form):
+    def least_seen(frame):
+        images = torch.zeros(1, 200, 3, 30, 60, dtype=torch.uint8)
+        images[..., 1:4, 1:4] = 255  # an animal in the corner
+        how = Preprocessing(30, mean=(0, 0, 0), std=(1, 1, 1), photometric=False, frame=frame)
+        return FORMS[form](batch_of(images, how)).flatten(1).amax(1).min()
+
+    assert least_seen(None) == 0 and least_seen((30, 60)) > 0.99

@@ -1,4 +1,5 @@
 import itertools
+import json
 import pickle
 import shutil
 import unicodedata
@@ -8,6 +9,7 @@ import torch
 from PIL import Image
 
 from mabn_fast.data import list_domains, manifest, open_dataset, readers, row_batches
+from mabn_fast.data.layout import Layout
 from mabn_fast.errors import UserError
 
 DOMAINS, LABELS = ("café one", "north", "south"), ("007", "NA")
@@ -221,3 +223,73 @@ def test_manifest_limits_are_exact(root, monkeypatch, unit, size):
     monkeypatch.setattr(manifest, f"MAX_{unit.upper()}", size - 1)
     with pytest.raises(UserError, match=f"limit of {size - 1} {unit}"):
         opened(root, CLEAN)
+
+
+@pytest.mark.parametrize("header", ["path,species,camera", "relative_path,Class Name,Location"])
+def test_flags_name_the_columns(root, header):
+    text = "Survey of 2024\n" + CLEAN.replace("path,label,domain", header)
+    with pytest.raises(UserError, match=f"header has {header.lower().replace(',', ', ')}.*--domain-column"):
+        opened(root, text)
+    layout = Layout(
+        **dict(zip(("path_column", "label_column", "domain_column"), header.split(","), strict=True))
+    )
+    assert opened(root, text, layout=layout).fingerprint() == opened(root).fingerprint()
+
+
+def test_all_domains_leaves_no_test_split(root):
+    dataset = opened(root, target=None, all_domains=True)
+    assert {split: list(dataset.by_domain(split)) for split in dataset.splits} == {
+        "train": [0, 1, 2],
+        "val": [0, 1, 2],
+    }
+    dataset = opened(root, with_splits("test", "train", "val"), target=None, all_domains=True)
+    assert {split: list(dataset.by_domain(split)) for split in dataset.splits} == {
+        "train": [0, 1],
+        "val": [2],
+    }
+
+
+def coco():
+    """Ids of both types, and an image with two animals of one class."""
+    images = [{"id": str(n), "file_name": file, "location": d} for n, (file, _, d) in enumerate(ENTRIES)]
+    notes = [{"image_id": n, "category_id": LABELS.index(y)} for n, (_, y, _) in enumerate(ENTRIES)]
+    categories = [{"id": n, "name": name} for n, name in enumerate([*LABELS, "unseen"])]
+    return {"images": images, "annotations": [*notes[::-1], notes[0]], "categories": categories}
+
+
+def opened_coco(root, content, encoding="utf-8", **columns):
+    path = root.parent / "survey.JSON"
+    path.write_text(content if isinstance(content, str) else json.dumps(content), encoding)
+    return opened(path, layout=Layout(**{"image_root": str(root)} | columns))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_coco_camera_traps_equals_the_folders(root, encoding):
+    content = coco()
+    content["images"] += [
+        {"id": name, "file_name": f"{name}.png", "location": 7} for name in ("bare", "both")
+    ]
+    content["annotations"] += [{"image_id": "both", "category_id": n} for n in (0, 1)]
+    dataset = opened_coco(root, content, encoding)
+    assert entries(dataset) == entries(opened(root)) and dataset.fingerprint() == opened(root).fingerprint()
+    assert dataset.notes == [
+        "Warning: skipped 1 image with no annotation: bare.png",
+        "Warning: skipped 1 image with several classes: both.png",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "columns", "message"),
+    [
+        (lambda c: json.dumps(c)[:-5], {}, "not valid JSON"),
+        (lambda c: c["images"], {}, "lists no images"),
+        (lambda c: c | {"annotations": []}, {}, "lists no annotations"),
+        (lambda c: c | {"categories": c["categories"][1:]}, {}, "annotation 4: no category has the id 0"),
+        (dict, {"domain_column": "camera"}, "image 1 has no camera; its keys are id, file_name, location"),
+        (dict, {"image_root": None}, "image 1: there is no file .*--image-root"),
+        (dict, {"image_root": "typo"}, "no folder typo"),
+    ],
+)
+def test_faulty_coco_names_its_cause(root, change, columns, message):
+    with pytest.raises(UserError, match=message):
+        opened_coco(root, change(coco()), **columns)

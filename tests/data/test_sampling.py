@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score
 
 from mabn_fast.data import Dataset, Draw, Preprocessing, row_batches, training_batches, unlabeled
+from mabn_fast.data.sampling import Sampler
 from mabn_fast.errors import UserError
 
 
@@ -141,3 +143,16 @@ def test_scores_match_scikit_learn():
     )
     with pytest.raises(ValueError, match="shaped"):
         dataset.score(rows, predictions[:, None])
+
+
+@pytest.mark.parametrize("shape", [{"by_domain": False}, {}, {"support": 40}, {"support": 40, "skewed": 1.0}])
+def test_a_balanced_draw_evens_out_classes_except_in_the_support(shape):
+    labels = torch.tensor([0] * 900 + [1] * 80 + [3] * 20)
+    draw = Draw(50, 100, **shape, balanced=True)
+    rows = Sampler([torch.arange(1000)], labels, draw, "a set").rows(np.random.default_rng(0))
+    support, query = rows[:, : draw.support], rows[:, draw.support :]
+    shares = labels[query].flatten().bincount() / query.numel()
+    assert shares.tolist() == pytest.approx([1 / 3, 1 / 3, 0, 1 / 3], abs=0.03)
+    assert not any(torch.isin(*pair).any() for pair in zip(support, query, strict=True))
+    if draw.support and not draw.skewed:
+        assert (labels[support] == 0).float().mean() == pytest.approx(0.9, abs=0.03)

@@ -11,7 +11,7 @@ import mabn_fast
 from mabn_fast import adapt, export, predict
 from mabn_fast.config import resolve
 from mabn_fast.data import Preprocessing
-from mabn_fast.deploy import predictions, readers
+from mabn_fast.deploy import pictures, predictions
 from mabn_fast.deploy.destination import as_text
 from mabn_fast.errors import UserError
 from mabn_fast.runs.model import Blueprint, save_model
@@ -29,11 +29,38 @@ def test_from_images_to_a_csv(adapter, trained, photos):
     assert command(adapt, trained(), photos, "--support", 9, "--out", "new/site.safetensors") == 0
     assert command(predict, trained(), photos, "--site", "new/site.safetensors", "--out", "p.csv") == 0
     rows, files, site = read_rows("p.csv"), files_in(photos), adapter.adapt(photos, support=9)
-    assert list(rows[0]) == ["path", "prediction", "confidence"]
+    assert ",".join(rows[0]) == "path,prediction,confidence,site,advice,runner_up,runner_up_confidence"
+    assert {(row["site"], row["advice"]) for row in rows} == {("new/site.safetensors", site.advice)}
     assert [row["path"] for row in rows] == list(map(str, files))
     assert [row["prediction"].lstrip("'") for row in rows] == adapter.predict(files, site)
     confidences = adapter.probabilities(files, site).amax(1).tolist()
     assert [float(row["confidence"]) for row in rows] == pytest.approx(confidences, abs=1e-6)
+    seconds, classes = adapter.probabilities(files, site).median(1)  # of three
+    assert [row["runner_up"].lstrip("'") for row in rows] == [adapter.classes[index] for index in classes]
+    assert [float(row["runner_up_confidence"]) for row in rows] == pytest.approx(seconds.tolist(), abs=1e-6)
+
+
+def test_a_suffix_is_honoured_or_refused(trained, photos, tmp_path, capsys):
+    for out in "p.csv", "p.TSV":
+        assert command(predict, trained(), photos, "--out", out) == 0
+    assert (tmp_path / "p.TSV").read_bytes() == (tmp_path / "p.csv").read_bytes().replace(b",", b"\t")
+    for module, out in (predict, "p.xlsx"), (predict, "p.csv.gz"), (predict, "p.json"), (adapt, "site.pt"):
+        assert command(module, trained(), photos, "--out", out) == 2
+        assert "can't write" in capsys.readouterr().err and not (tmp_path / out).exists()
+
+
+def test_a_bad_file_never_stops_adapting(adapter, trained, photos, capsys):
+    good, how = files_in(photos)[:2], ("--method", "adabn", "--out", "site")
+    expected = adapter.adapt(good, method="adabn")
+    for number in range(9):
+        (photos / f"cut{number}.png").write_bytes(good[0].read_bytes()[:200])
+    bad = sorted(photos.glob("cut*"))
+    assert command(adapt, trained(), *bad, good[0], "--support", 1, *how) == 0
+    assert "cut" in capsys.readouterr().err and adapter.load_site("site").support == 1
+    with pytest.warns(UserWarning, match=r"cut0\.png.*skipped"):
+        torch.testing.assert_close(adapter.adapt([bad[0], *good], method="adabn").tensors, expected.tensors)
+    with pytest.raises(UserError, match=r"cut0\.png"):
+        adapter.adapt(bad[:2])
 
 
 def test_adapt_shows_a_caution(adapter, trained, photos, monkeypatch, capsys):
@@ -63,8 +90,8 @@ def test_unreadable_images_lose_no_other_row(trained, photos, capsys):
 
 
 def test_only_one_batch_is_decoded_ahead(adapter, photos, monkeypatch):
-    read, decoded, seen = readers.read_image, [], []
-    monkeypatch.setattr(readers, "read_image", lambda *args: decoded.append(1) or read(*args))
+    read, decoded, seen = pictures.read_image, [], []
+    monkeypatch.setattr(pictures, "read_image", lambda *args: decoded.append(1) or read(*args))
     group = predictions.SiteFiles(list(map(str, files_in(photos))) * 2, None)
     predictions.write_predictions(
         adapter, [group], photos / "p.csv", advance=lambda _: seen.append(len(decoded))
@@ -85,10 +112,10 @@ def test_names_stay_text_in_a_spreadsheet(adapter, trained, photos, monkeypatch)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
-def test_a_name_that_is_not_utf8_keeps_its_bytes(trained, photos):
+def test_a_name_that_is_not_utf8_is_spelt_out(trained, photos):
     shutil.copy(photos / "dog" / "0.png", photos / os.fsdecode(b"caf\xe9.png"))
     assert command(predict, trained(), photos, "--out", photos / "p.csv") == 0
-    assert b"caf\xe9.png," in (photos / "p.csv").read_bytes()
+    assert r"caf\xe9.png," in (photos / "p.csv").read_text("utf-8")
 
 
 def test_regression_on_bands(tmp_path):

@@ -12,7 +12,7 @@ from simulated_sites import CLASSES, files_in, prepared, stock_model
 from torch.testing import assert_close
 
 import mabn_fast
-from mabn_fast.deploy import readers
+from mabn_fast.deploy import pictures
 from mabn_fast.engine import load_tensors, save_tensors
 from mabn_fast.errors import UserError
 from mabn_fast.nn.norms import Norms
@@ -107,8 +107,8 @@ def test_bad_images_are_named(adapter, images, message):
 
 
 def test_only_the_drawn_images_are_decoded(adapter, sites, monkeypatch):
-    read, decoded = readers.read_image, []
-    monkeypatch.setattr(readers, "read_image", lambda file, size: decoded.append(file) or read(file, size))
+    read, decoded = pictures.read_image, []
+    monkeypatch.setattr(pictures, "read_image", lambda file, *how: decoded.append(file) or read(file, *how))
     site = adapter.adapt(sites / "new")
     drawn = list(decoded)
     assert site.support == len(set(drawn)) == len(drawn) == 4

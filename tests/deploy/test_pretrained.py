@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from simulated_sites import CLASSES, command, files_in, read_rows, train
 from torch.testing import assert_close
-from torchvision.transforms.functional import normalize
+from torchvision.transforms.functional import normalize, to_tensor
 
 import mabn_fast
 from mabn_fast import adapt, export, predict
@@ -177,3 +177,21 @@ def test_a_timm_vit_adapts_its_last_block_and_its_layer_norms(sites, tmp_path):
     normalised = normalize(x, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
     assert_close(adapter.outputs(x, site), adapter.folded(site)(normalised))
     assert not torch.equal(adapter.outputs(x, site), adapter.outputs(x))
+
+
+@pytest.mark.parametrize(("library", "side"), [("timm", 32), ("transformers", 24)])
+def test_a_wide_frame_can_keep_its_shape(library, side, models):
+    empty = Image.new("RGB", (3 * side, side), "green")
+    (visited := empty.copy()).paste("white", (0, 4, 6, 12))
+    visited.save("edge.png")
+    assert_close(*mabn_fast.load(models / library, "cpu").probabilities([empty, visited]))
+
+    processor = transformers.AutoImageProcessor.from_pretrained(models / "transformers")
+    steps = ([0.2, 0.3, 0.4], [0.1] * 3) if library == "timm" else (processor.image_mean, processor.image_std)
+    outputs = in_its_library(models / library, ["edge.png"])[0](normalize(to_tensor(visited), *steps)[None])
+    expected = getattr(outputs, "logits", outputs).softmax(1)
+    adapter = pickle.loads(pickle.dumps(mabn_fast.load(models / library, "cpu", keep_shape=True)))
+    assert_close(adapter.probabilities(visited), expected)
+    assert adapter.served.reader(Image.new("RGB", (1, 5000))).shape == (3, 4 * side, side)
+    assert command(predict, models / library, "edge.png", "--keep-shape", "--out", "p.csv") == 0
+    assert float(read_rows("p.csv")[0]["confidence"]) == pytest.approx(expected.max().item(), abs=1e-6)

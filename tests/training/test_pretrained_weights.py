@@ -1,6 +1,8 @@
 """--weights of each kind, from files made here. All of a backbone loads, or none of it."""
 
 import argparse
+from fractions import Fraction
+from pathlib import Path
 from unittest import mock
 from urllib.error import URLError
 
@@ -31,6 +33,11 @@ def prefixed(prefix, state):
         lambda state: {"state_dict": prefixed("module.", state), "epoch": 3},
         lambda state: {"model": prefixed("_orig_mod.module.", state), "optimizer": {"lr": 0.1}},
         lambda state: {name: tensor for name, tensor in state.items() if "num_batches" not in name},
+        lambda state: {"state_dict": prefixed("module.net.", state), "args": argparse.Namespace(lr=0.1)},
+        lambda state: {  # Lightning's
+            "state_dict": prefixed("model.", state) | {"loss.weight": torch.ones(3)},
+            "hyper_parameters": {"data": Path("images")},
+        },
     ],
 )
 def test_a_file_as_training_scripts_save_it(tmp_path, wrap):
@@ -49,6 +56,14 @@ def test_a_hub_id_with_other_classes_and_fewer_channels(tmp_path):
     download.assert_called_once_with("someone/net.a1", "model.safetensors")
     torch.testing.assert_close(model.eval().features(images), source.eval().features(images[:, :3]))
     assert_identical(model.fc.weight, classifier)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_rgb_weights_serve_fewer_channels(tmp_path, channels):
+    source, model, images = small().eval(), small(channels=channels).eval(), torch.randn(2, channels, 16, 16)
+    torch.save(source.state_dict(), tmp_path / "weights.pt")
+    load_weights(model, "small", str(tmp_path / "weights.pt"))
+    torch.testing.assert_close(model(images), source(images[:, [0, -1, -1]]))
 
 
 def test_a_torchvision_name():
@@ -85,7 +100,8 @@ def test_weights_that_cant_be_had(source, cause):
         (lambda state: state | {"extra": torch.ones(1)}, "1 unexpected"),
         (lambda state: state | {"features.3.weight": torch.ones(2)}, "1 of another shape"),
         (lambda state: state | {"features.0.weight": torch.ones(32, 1, 3, 3)}, "1 of another shape"),
-        (lambda state: {"state_dict": state, "args": argparse.Namespace()}, "more than tensors"),
+        (lambda state: {"state_dict": state, "args": Fraction(1, 2)}, "more than tensors"),
+        (lambda state: prefixed("model.", state) | prefixed("ema.", state), "under 'model.' and 'ema.'"),
         (lambda state: list(state.values()), "no state dict"),
         (lambda state: dict(enumerate(state.values())), "no state dict"),
     ],

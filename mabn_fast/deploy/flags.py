@@ -1,0 +1,31 @@
+"""The flags that adapt, predict and score share."""
+
+from dataclasses import dataclass
+
+from mabn_fast.data.layout import Layout
+from mabn_fast.deploy.adapter import Adapter
+from mabn_fast.deploy.loading import load
+from mabn_fast.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(Layout):
+    """How the images are listed and read."""
+
+    keep_shape: bool = False
+    """Show a hub model the whole frame, in its own shape, where its preprocessing would crop the middle."""
+    value_range: tuple[float, float] | None = None
+    """Black and white in images of more than 8 bits, such as: 0 4095. Default: a run's own."""
+
+    def load(self, model: str, device: str) -> Adapter:
+        return load(model, device, keep_shape=self.keep_shape, value_range=self.value_range)
+
+
+PLAINLY = Reading()
+
+
+def check_site_flags(site: str | None, each_site: bool, support: int | None, method: str | None) -> None:
+    if each_site and site is not None:
+        raise UserError("Give --site or --each-site, not both.")
+    if not each_site and (support, method) != (None, None):
+        raise UserError("--support and --method say how --each-site adapts. Add it, or leave them out.")

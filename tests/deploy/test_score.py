@@ -1,0 +1,131 @@
+"""`score` gives scikit-learn's figures for what `predict` writes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from simulated_sites import CLASSES, command, files_in, read_rows
+from sklearn import metrics
+
+from mabn_fast import predict, score
+from mabn_fast.evaluation.labelled import _Spellings
+from mabn_fast.evaluation.reports import confusions
+
+HOW = "--each-site", "--method", "adabn"
+
+
+@pytest.fixture
+def cameras(sites, tmp_path, monkeypatch):
+    """One has no dog, and another a class that the model lacks."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(sites, "cameras")
+    shutil.rmtree("cameras/east/dog")
+    shutil.copytree("cameras/new/dog", "cameras/west/[bold]wolf")
+    return Path("cameras")
+
+
+def scored(*arguments, status=0):
+    """With no suffix, so with no pictures."""
+    assert command(score, *arguments, "--out", "scores") == status
+    return json.loads(Path("scores").read_bytes())
+
+
+def assert_scores(actual, rows):
+    labels = [Path(row["path"]).parent.name for row in rows]
+    predictions, present = [row["prediction"].lstrip("'") for row in rows], sorted(set(labels))
+    names = sorted({*labels, *predictions})
+    assert actual["accuracy"] == pytest.approx(metrics.accuracy_score(labels, predictions))
+    assert actual["macro_f1"] == pytest.approx(
+        metrics.f1_score(labels, predictions, labels=present, average="macro")
+    )
+    recalls = metrics.recall_score(labels, predictions, labels=present, average=None)
+    assert actual["recall"] == pytest.approx(dict(zip(present, recalls, strict=True)))
+    matrix = [[actual["confusions"].get(label, {}).get(name, 0) for name in names] for label in names]
+    assert matrix == metrics.confusion_matrix(labels, predictions, labels=names).tolist()
+
+
+def test_each_site_before_and_after(trained, cameras, capsys):
+    assert command(score, trained(), cameras, *HOW, "--out", "s.json") == 0
+    scores, shown = json.loads(Path("s.json").read_bytes()), capsys.readouterr()
+    assert (scores["format"], scores["images"], [*scores["sites"]]) == (1, 36, ["east", "new", "west"])
+    assert scores["matched"] != scores["no_adapt"]
+    for row, how in ("no_adapt", ()), ("matched", HOW):
+        assert command(predict, trained(), cameras, *how, "--out", "p.csv") == 0
+        rows = read_rows("p.csv")
+        assert_scores(scores[row], rows)
+        for name, own in scores["sites"].items():
+            assert_scores(own[row], [each for each in rows if Path(each["path"]).parts[1] == name])
+            assert f"{own[row]['macro_f1']:.4f}" in shown.out
+    assert "[bold]wolf" in shown.out and "lacks 1 class, whose images count as wrong: [bold]wolf" in shown.err
+    assert Path("s.confusions.png").read_bytes().startswith(b"\x89PNG")
+    assert b"/Count 3" in Path("s.confusions.pdf").read_bytes()
+
+
+def test_folders_a_manifest_and_coco_agree(trained, cameras):
+    expected, files = scored(trained(), cameras, *HOW), files_in(cameras)
+    lines = [f"{file.parts[2].replace('dog', 'Dog')};{file.parts[1]};{file}" for file in files]
+    Path("list.csv").write_text("\n".join(["Species;Camera;File", *lines]), "utf-8-sig")
+    columns = "--path-column", "file", "--label-column", "species", "--domain-column", "camera"
+    assert scored(trained(), "list.csv", *HOW, *columns) == expected
+    content = {
+        "images": [
+            {"id": str(f), "file_name": str(f.relative_to(cameras)), "location": f.parts[1]} for f in files
+        ],
+        "annotations": [{"image_id": str(f), "category_id": f.parts[2]} for f in files],
+        "categories": [{"id": name, "name": name} for name in {f.parts[2] for f in files}],
+    }
+    Path("list.json").write_text(json.dumps(content))
+    assert scored(trained(), "list.json", *HOW, "--image-root", cameras) == expected
+    assert scored(trained(), cameras / "new", *HOW)["sites"] == {"new": expected["sites"]["new"]}
+
+
+def test_a_site_file_and_an_unreadable_image(trained, site_file, cameras, capsys):
+    (cameras / "new/dog/cut.png").touch()
+    scores = scored(trained(), cameras / "new", "--site", site_file, status=1)
+    assert "cut.png" in capsys.readouterr().err and scores["images"] == 12
+    assert command(predict, trained(), cameras / "new", "--site", site_file, "--out", "p.csv") == 1
+    assert_scores(scores["matched"], read_rows("p.csv"))
+    plain = scored(trained(), cameras / "new", status=1)
+    assert plain["matched"] == plain["no_adapt"] == scores["no_adapt"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["typo"], "no folder or manifest at typo"),
+        (["cameras/new/dog"], "CLASS/IMAGE"),
+        (["other.csv"], f"The labels are wolf, and the classes {CLASSES[0]}"),
+        (["twice.csv"], "two labels: dog and wolf"),
+        (["twice.csv", "--each-site"], "no domain column"),
+        (["cameras", "--out", "s.csv"], "can't write .csv"),
+        (["cameras", "--value-range", "9", "1"], "black and then"),
+        (["cameras", "--keep-shape"], "train with it"),
+    ],
+)
+def test_mistakes(trained, cameras, capsys, arguments, message):
+    Path("other.csv").write_text("path,label\ncameras/new/dog/0.png,wolf")
+    Path("twice.csv").write_text("path,label\ncameras/new/dog/0.png,dog\ncameras/new/dog/0.png,wolf")
+    assert command(score, trained(), "--out", "s.json", *arguments) == 2
+    assert message in capsys.readouterr().err and not list(Path().glob("s.*"))
+
+
+def test_a_label_may_be_a_synonym_that_only_one_class_has():
+    spellings = _Spellings(["tench, Tinca tinca", "maillot", "maillot, tank suit", "NA", "na"])
+    labels = "Tinca_tinca", "maillot", "Maillot", "na", "Na"
+    assert [*map(spellings.class_of, labels)] == ["tench, Tinca tinca", "maillot", None, "na", None]
+
+
+def test_the_picture_shows_the_commonest_classes_and_loses_no_prediction(monkeypatch):
+    monkeypatch.setattr(confusions, "CLASSES", 2)
+    counts = {"ant": {"ant": 1}, "bee": {"ant": 2, "bee": 1}, "cow": {"bee": 1, "cow": 3}}
+    scores = {"no_adapt": {"confusions": counts, "accuracy": 0, "macro_f1": 0}}
+    (axes,) = confusions._figure("a site", scores, {"no_adapt": "before"}, str).axes
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["cow", "bee", "(others)"]
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["cow", "bee"]
+    assert {text.get_position(): text.get_text() for text in axes.texts} == {
+        (0, 0): "3",
+        (1, 0): "1",
+        (1, 1): "1",
+        (2, 1): "2",
+    }
