@@ -1,6 +1,7 @@
 """Builds the native kernels with CMake. Everything else is in pyproject.toml."""
 
 import os
+import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,7 +21,12 @@ class CMakeBuild(build_ext):
         }
         defines = [f"-D{name}={value}" for name, value in options.items()]
         # --fresh: a cached configuration may point into a build environment that is gone.
-        self.spawn(["cmake", "--fresh", "-S", str(source), "-B", self.build_temp, *defines])
+        if subprocess.run(["cmake", "--fresh", "-S", source, "-B", self.build_temp, *defines]).returncode:
+            # pip hides this, so the package says it again when it first runs.
+            self.warn(
+                "CMake found no working compiler, so mabn_fast will run on its slow reference back end."
+            )
+            return
         self.spawn(["cmake", "--build", self.build_temp, "--parallel", str(os.cpu_count())])
 
     def get_outputs(self):

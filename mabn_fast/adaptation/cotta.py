@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable
 from functools import partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -34,7 +33,8 @@ class CottaStream(Stream):
         """The teacher's logits from before the step."""
         source = self.logits(images, self.source_table)
         classes, teach = source.shape[1], partial(self.logits, table=self.teacher.table, model=self.teacher)
-        usual = np.interp(math.log(classes), np.log(list(_SURE)), list(_SURE.values()))
+        low, high = (10, 100) if classes < 100 else (100, 1000)  # between the authors', on a log scale
+        usual = _SURE[low] + min(max(math.log10(classes / low), 0), 1) * (_SURE[high] - _SURE[low])
         if samples(source).softmax(1).amax(1).mean() >= (usual if self.sure is None else self.sure):
             targets = teach(images)
         else:  # a mask has to stay in place

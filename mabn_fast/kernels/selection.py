@@ -19,6 +19,10 @@ BACKENDS: dict[str, tuple[tuple[str, ...], Callable[[], Backend]]] = {
     "cuda": (("cuda",), native.cuda),
     "triton": (("cuda",), triton.load),
 }
+_GETTING_KERNELS = (
+    ". For the fast one, install a C++20 compiler and make (apt install g++ make), and then install "
+    "mabn-fast again, with pip's --force-reinstall --no-deps --no-cache-dir"
+)
 _LOADING = threading.Lock()  # threads may make their first calls together, and an operator is declared once
 # The dictionary behind `os.environ`, whose own `get` raises and catches two exceptions for an unset name.
 _ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
@@ -64,5 +68,8 @@ def _first_that_loads(device_type: str) -> Backend:
                 failures.append(f"{name}: {error}")
     if failures:
         reasons = "; ".join(failures)
-        warnings.warn(f"mabn_fast is using its slow reference back end ({reasons})", RuntimeWarning, 2)
+        remedy = _GETTING_KERNELS * (device_type == "cpu")
+        warnings.warn(
+            f"mabn_fast is using its slow reference back end ({reasons}){remedy}", RuntimeWarning, 2
+        )
     return REFERENCE
