@@ -1,0 +1,106 @@
+"""Each walk-through's snippets run as written, on simulated files. Only training is made smaller."""
+
+import csv
+import json
+import re
+import shlex
+from importlib import import_module
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import models
+
+PAGES = Path(__file__).parents[1] / "docs" / "walk-throughs"
+SMALLER = shlex.split(
+    "--backbone small --weights none --image-size 16 --joint-steps 2 --meta-steps 1 --batch-size 8 "
+    "--support 4 --query 4 --meta-batch 1 --validations 1 --refresh-batches 1 --workers 0 --device cpu"
+)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def follow(page):
+    """Returns the names that its Python defines."""
+    names = {}
+    for kind, text in re.findall(r"```(\w+)\n(.*?)```", (PAGES / page).read_text("utf-8"), re.DOTALL):
+        if kind == "python":
+            exec(text, names)
+        elif kind == "toml":
+            Path("survey.toml").write_text(text)
+        elif kind == "sh":
+            for program, command, *words in map(shlex.split, text.replace("\\\n", "").splitlines()):
+                assert program == "mabn-fast"
+                assert import_module(f"mabn_fast.{command}").main(words + SMALLER * (command == "train")) == 0
+    return names
+
+
+def write(
+    root, *levels, suffix=".jpg", save=lambda path, pixels: Image.fromarray(pixels[..., :3]).save(path)
+):
+    """Three wide, smooth images in each folder. Gives their paths under `root`."""
+    rng, files = np.random.default_rng(0), [Path(*parts) for parts in product(*levels, "abc")]
+    for file in (files := [file.with_suffix(suffix) for file in files]):
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+        save(root / file, rng.integers(0, 256, (2, 4, 5), dtype=np.uint8).repeat(8, 0).repeat(8, 1))
+    return files
+
+
+def rows_of(path):
+    return list(csv.DictReader(Path(path).read_text("utf-8").splitlines()))
+
+
+def test_camera_traps():
+    files = write(Path("frames"), ("creek", "ridge"), species := ("empty", "deer", "fox"))
+    survey = {
+        "images": [{"id": n, "file_name": str(f), "location": f.parts[0]} for n, f in enumerate(files)],
+        "annotations": [
+            {"image_id": n, "category_id": species.index(f.parts[1])} for n, f in enumerate(files)
+        ],
+        "categories": [{"id": n, "name": name} for n, name in enumerate(species)],
+    }
+    Path("survey.json").write_text(json.dumps(survey))
+    write(Path("new-cameras"), ("marsh", "pass"))
+    follow("camera-traps.md")
+    assert json.loads(Path("scores.json").read_bytes())["sites"]["ridge"]["images"] == 9
+    assert Path("scores.confusions.pdf").exists()
+    rows = rows_of("predictions.csv")
+    assert [row["site"] for row in rows] == ["new-cameras/marsh"] * 3 + ["new-cameras/pass"] * 3
+    assert all(row["prediction"] != row["runner_up"] in species for row in rows)
+
+
+@pytest.mark.filterwarnings("error:Some 16-bit")
+def test_microscope():
+    imwrite = pytest.importorskip("tifffile").imwrite
+    how = {"suffix": ".tif", "save": lambda path, pixels: imwrite(path, pixels.T.astype(np.uint16) * 16)}
+    files = write(Path(), ("plate-2", "plate-3"), ("control", "drug"), **how)
+    lines = [f"{file},{file.parts[1]},{file.parts[0]}" for file in files]
+    Path("plates.csv").write_text("\n".join(["File,Treatment,Plate", *lines]))
+    write(Path("plate-9"), **how)
+    follow("microscope.md")
+    assert [row["site"] for row in rows_of("plate-9.csv")] == ["plate-9.safetensors"] * 3
+
+
+def test_own_model():
+    torch.save(models.resnet18(num_classes=3).state_dict(), "model.pt")
+    files = write(Path("clinic"), "123")
+    page = follow("own-model.md")
+    assert page["site"].advice == "use" and Path("clinic.safetensors").exists()
+    page["model"].eval().load_state_dict(torch.load("clinic.pt"))
+    outputs = page["model"](torch.stack([page["preprocess"](Image.open("clinic" / file)) for file in files]))
+    assert page["names"] == [page["adapter"].classes[index] for index in outputs.argmax(1)]
+
+
+def test_study(monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # half of its time
+    write(Path("pacs"), ("cartoon", "photo", "sketch"), ("dog", "horse"))
+    follow("study.md")
+    assert {row["split"] for row in rows_of("tuning/report.csv")} == {"val"}
+    rows = [row for row in rows_of("report/report.csv") if row["source"] == "ours"]
+    assert len({row["group"] for row in rows}) == 4 and {row["runs"] for row in rows} == {"2"}
