@@ -22,6 +22,7 @@ KEPT = 32
 PROBED = 12  # or a third of the images, if that is more: so a look at them costs a third of a pass
 NEGLIGIBLE = 0.25  # stored deviations. Clean photos are 0.2 from a pretrained ResNet's statistics
 UNSHIFTED = 0.1  # the same, in early layers, which a model's own training images stay within
+GROSS = 0.4  # there too. One class of clean photos gives 0.15 to 0.3, so beyond this it isn't the main cause
 PEAK = 1.25  # the last quarter's gap over the largest before it. One class gives 1.4 to 2.3
 SURVIVING = 0.85  # the same, with the early half corrected. Shifts leave up to 0.8, and a class over 0.9
 CLASS_SHARE = 0.25  # of the variance between images. A class accounts for more, and a chance mix for less
@@ -82,7 +83,7 @@ class Guard:
         measured = f"The model's deep layers are {deep:.2f} deviations from their stored statistics"
         if deep < NEGLIGIBLE and not trained:
             return "unneeded", f"{measured}, which is too little to correct."
-        if _is_one_class(self.norms, batches, layers):
+        if early < GROSS and _is_one_class(self.norms, batches, layers):
             return "unusable", "The images' difference arises in the last layers, as a single class's does."
         if early < UNSHIFTED:
             return "unneeded", "To the model's early layers, these images look like its training images."

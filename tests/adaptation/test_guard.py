@@ -37,6 +37,7 @@ class Gaps(nn.ModuleList):
         ((0.2, 0.4, 0.6, 0.6), "use", "use"),  # a texture, which shows from the middle on
         ((0.7, 0.4, 0.4, 0.6), "use", "use"),  # a style, such as sketches
         ((0.2, 0.2, 0.3, 0.5), "unusable", "unusable"),  # one class
+        ((0.5, 0.5, 0.5, 0.9), "use", "use"),  # a shift so gross that it matters more than the classes do
         ((0, 0, 0.4, 0.4), "unneeded", "unneeded"),  # other things, that look the same
     ],
 )
@@ -69,16 +70,16 @@ class Amplifier(Gaps):
 
 
 @pytest.mark.parametrize("trained", [False, True])
-@pytest.mark.parametrize(("own", "gain", "advice"), [(0, 2, "use"), (0.2, 1.5, "use"), (0.4, 1, "unusable")])
+@pytest.mark.parametrize(("own", "gain", "advice"), [(0, 2, "use"), (0.15, 1.5, "use"), (0.3, 1, "unusable")])
 def test_a_late_gap_is_a_single_class_only_if_it_is_not_inherited(own, gain, advice, trained):
-    """Unadapted, all three are 0.4 deviations off until the last quarter, and 0.8 there."""
+    """Unadapted, all three are 0.3 deviations off until the last quarter, and 0.6 there."""
     norms = Norms.every(Amplifier([0] * 6 + [-own] * 2, gain))
-    assert advise(norms, [scenes(16) + 0.4], trained=trained)[0] == advice
+    assert advise(norms, [scenes(16) + 0.3], trained=trained)[0] == advice
 
 
-@pytest.mark.parametrize(("last", "passes"), [(0.5, 1), (0.8, 2)])
+@pytest.mark.parametrize(("last", "passes"), [(0.3, 1), (0.6, 2)])
 def test_only_a_late_peak_takes_a_second_look(last, passes):
-    model, seen = Gaps([0.5] * 6 + [last] * 2), []
+    model, seen = Gaps([0.3] * 6 + [last] * 2), []
     model.register_forward_pre_hook(lambda _, arguments: seen.append(len(arguments[0])))
     advise(Norms.every(model), [scenes(32)])
     assert seen == [PROBED] * passes
