@@ -76,8 +76,10 @@ def _column(path: Path, entries: list[dict[str, Any]], unit: str, key: str, flag
     cells = []
     for place, entry in enumerate(entries, start=1):
         value = entry.get(key)
-        if not isinstance(value, str | int | float) or not str(value).strip():
+        if key not in entry:
             hint = f". Name another key with {flag}" * bool(flag)
             raise UserError(f"{path}, {unit} {place} has no {key}; its keys are {some([*entry], 10)}{hint}")
+        if not isinstance(value, str | int | float) or not str(value).strip():
+            raise UserError(f"{path}, {unit} {place}: the {key} is empty, or neither text nor a number")
         cells.append(str(int(value) if isinstance(value, float) and value.is_integer() else value).strip())
     return cells

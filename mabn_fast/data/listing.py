@@ -39,8 +39,9 @@ class Listing:
 
 
 def clean_name(name: str) -> str:
-    """One spelling for names that look the same: macOS stores accents decomposed."""
-    return unicodedata.normalize("NFC", name.strip())
+    """One spelling for names that look the same: macOS stores accents decomposed, and pasted text has
+    no-break spaces."""
+    return unicodedata.normalize("NFC", name.strip()).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def with_frame(preprocessing: Preprocessing, listing: Listing) -> Preprocessing:

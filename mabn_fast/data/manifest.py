@@ -101,7 +101,7 @@ def _find_header(manifest: Path, required: dict[str, str]) -> tuple[int, str, li
     wanted, closest = set(required.values()), list[str]()
     for (above, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-        names = [clean_name(cell).lower() for cell in cells]
+        names = [_heading(cell) for cell in cells]
         if wanted <= set(names):
             return above, separator, names
         closest = max(closest, [*filter(None, names)], key=lambda own: (len(wanted & set(own)), len(own)))
@@ -114,10 +114,14 @@ def _find_header(manifest: Path, required: dict[str, str]) -> tuple[int, str, li
     )
 
 
+def _heading(name: str) -> str:
+    return clean_name(name).lower().replace(" ", "_")
+
+
 def _read_csv(
     manifest: Path, named: dict[str, str], required: tuple[str, ...], optional: tuple[str, ...]
 ) -> Table:
-    heads = {role: clean_name(named.get(role, role)).lower() for role in required + optional}
+    heads = {role: _heading(named.get(role, role)) for role in required + optional}
     above, separator, names = _find_header(manifest, {role: heads[role] for role in required})
     _check_limits(manifest, len(names))
 

@@ -26,9 +26,9 @@ def read_planes(file: IO[bytes], channels: int, most_pixels: int) -> Planes | No
         if not tiff.series:
             raise ValueError("it is damaged")
         series, page = tiff.series[0], tiff.series[0].keyframe
-        # Libraries mark any fourth channel as alpha, so the mark is trusted only in other programs' files.
+        # Libraries mark any fourth channel as alpha, so the mark is trusted only in an ordinary picture.
         has_alpha = channels == 3 and page.extrasamples in _ALPHA
-        is_scientific = tiff.is_shaped or tiff.is_ome or tiff.is_imagej
+        is_scientific = tiff.is_shaped or tiff.is_ome or tiff.is_imagej or page.bitspersample > 8
         if page.photometric not in _MEASURED or page.bitspersample < 8 or (has_alpha and not is_scientific):
             return None
         axes = _named(series.axes, series.shape, channels)

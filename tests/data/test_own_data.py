@@ -159,6 +159,7 @@ SAVED_AS = {
     "empty split column": with_splits("", "", ""),
     "backslashes": CLEAN.replace("/", "\\").replace("\nnorth", "\n.\\north"),
     "absolute paths": CLEAN.replace("\nnorth", "\n{root}/north"),
+    "no-break spaces": CLEAN.replace(",café one", ",café\N{NO-BREAK SPACE}one"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
 }
 
@@ -228,11 +229,10 @@ def test_manifest_limits_are_exact(root, monkeypatch, unit, size):
 @pytest.mark.parametrize("header", ["path,species,camera", "relative_path,Class Name,Location"])
 def test_flags_name_the_columns(root, header):
     text = "Survey of 2024\n" + CLEAN.replace("path,label,domain", header)
-    with pytest.raises(UserError, match=f"header has {header.lower().replace(',', ', ')}.*--domain-column"):
+    found = header.lower().replace(" ", "_").split(",")
+    with pytest.raises(UserError, match=f"header has {', '.join(found)}.*--domain-column"):
         opened(root, text)
-    layout = Layout(
-        **dict(zip(("path_column", "label_column", "domain_column"), header.split(","), strict=True))
-    )
+    layout = Layout(**dict(zip(("path_column", "label_column", "domain_column"), found, strict=True)))
     assert opened(root, text, layout=layout).fingerprint() == opened(root).fingerprint()
 
 
@@ -286,6 +286,7 @@ def test_coco_camera_traps_equals_the_folders(root, encoding):
         (lambda c: c | {"annotations": []}, {}, "lists no annotations"),
         (lambda c: c | {"categories": c["categories"][1:]}, {}, "annotation 4: no category has the id 0"),
         (dict, {"domain_column": "camera"}, "image 1 has no camera; its keys are id, file_name, location"),
+        (lambda c: c | {"categories": [{"id": 0, "name": None}]}, {}, "category 1: the name is empty"),
         (dict, {"image_root": None}, "image 1: there is no file .*--image-root"),
         (dict, {"image_root": "typo"}, "no folder typo"),
     ],

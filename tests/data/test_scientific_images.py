@@ -63,8 +63,9 @@ def test_planar_rgb_of_16_bits():
 
 
 @pytest.mark.parametrize("mark", ["unspecified", "unassalpha"])
-def test_a_fourth_channel_of_data_is_never_transparency(mark):
-    file = tiff(last(BYTES[:4]), photometric="rgb", extrasamples=[mark])
+@pytest.mark.parametrize(("values", "metadata"), [(BYTES, {}), (DEEP, None)])
+def test_a_fourth_channel_of_data_is_never_transparency(mark, values, metadata):
+    file = tiff(last(values[:4]), photometric="rgb", extrasamples=[mark], metadata=metadata)
     assert np.array_equal(read_image(file, SHAPE, 4), BYTES[:4])
     with pytest.raises(UserError, match="channels is 4"):
         read_image(file, SHAPE)

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import sys
+from pathlib import Path
 
 import huggingface_hub
 import onnxruntime
@@ -195,3 +196,15 @@ def test_a_wide_frame_can_keep_its_shape(library, side, models):
     assert adapter.served.reader(Image.new("RGB", (1, 5000))).shape == (3, 4 * side, side)
     assert command(predict, models / library, "edge.png", "--keep-shape", "--out", "p.csv") == 0
     assert float(read_rows("p.csv")[0]["confidence"]) == pytest.approx(expected.max().item(), abs=1e-6)
+
+
+def test_a_model_of_a_fixed_size_gets_the_whole_frame_squeezed():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **sizes)).eval()
+    model.save_pretrained("vit")
+    transformers.BitImageProcessor(size={"shortest_edge": 32}, crop_size=32).save_pretrained("vit")
+    frame = Image.linear_gradient("L").rotate(90).resize((96, 32)).convert("RGB")
+    frame.resize((32, 32), Image.Resampling.BICUBIC).save("squeezed.png")
+    expected = in_its_library(Path("vit"), ["squeezed.png"])[2].softmax(1)
+    assert_close(mabn_fast.load("vit", "cpu", keep_shape=True).probabilities(frame), expected)
+    assert not torch.allclose(mabn_fast.load("vit", "cpu").probabilities(frame), expected)
