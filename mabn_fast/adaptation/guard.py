@@ -14,7 +14,7 @@ from torch import Tensor
 from mabn_fast.adaptation.blend import blended
 from mabn_fast.adaptation.moments import Moments
 from mabn_fast.adaptation.outcome import Advice
-from mabn_fast.adaptation.screening import Screening
+from mabn_fast.adaptation.screening import Screening, mostly_one_scene
 from mabn_fast.nn.norms import Columns, Norms
 
 FEWEST = 8  # with fewer, a gap can't be told from sampling noise
@@ -87,6 +87,8 @@ class Guard:
             return "unusable", "The images' difference arises in the last layers, as a single class's does."
         if early < UNSHIFTED:
             return "unneeded", "To the model's early layers, these images look like its training images."
+        if not trained and mostly_one_scene(self.alike()):  # centring on it would erase its class
+            return "unusable", "Most of these images show one unchanging scene, as empty frames do."
         return "use", f"{measured}, and its early layers {early:.2f}."
 
 

@@ -12,6 +12,7 @@ REMEMBERED = 64  # the latest images, whose copies are recognised
 BLANK = 1e-4  # deviation over magnitude: rounding, far below one grey level of 256
 NOISE = 0.2  # correlation of neighbours: about 0.7 in a photo's thumbnail, and 0 in noise
 COPY = 1e-3  # squared distance over variance: above what saving as JPEG leaves in a thumbnail
+SAME_SCENE = 0.95  # correlation of thumbnails. Looser, and a slow car's frames would count as one scene
 
 
 class Screening:
@@ -57,6 +58,19 @@ class Screening:
                 return "copies of others"
         self._latest.append(thumbnail)
         return None
+
+
+def mostly_one_scene(images: Tensor) -> bool:
+    """Whether over half of a batch of pictures are alike but for light and noise, as empty frames are.
+
+    Only pictures: signals and volumes are often aligned, and so alike, whatever their class.
+    """
+    if images.dim() != 4:
+        return False
+    thumbnails = _thumbnails(images)
+    patterns = functional.normalize((thumbnails - thumbnails.mean((2, 3), keepdim=True)).flatten(1))
+    most = int((patterns @ patterns.T > SAME_SCENE).sum(1).max())
+    return most > max(len(images) / 2, 1)
 
 
 def _thumbnails(images: Tensor) -> Tensor:

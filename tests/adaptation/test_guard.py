@@ -47,6 +47,17 @@ def test_advice_follows_the_gaps_depth(quarters, advice, if_trained):
     assert advise(norms, [images], trained=True)[0] == if_trained
 
 
+@pytest.mark.parametrize(("empty", "advice"), [(0, "use"), (16, "use"), (17, "unusable"), (32, "unusable")])
+def test_a_site_of_mostly_empty_frames_is_left_alone(empty, advice):
+    """They differ in light and in noise, so none is a copy."""
+    norms, images = Norms.every(Gaps([0.5] * 8)), scenes(32)
+    light = torch.linspace(0.6, 1.4, empty).view(-1, 1, 1, 1)
+    images[:empty] = light * (scenes(1) + 0.2 * torch.randn(empty, 3, 32, 32)) + 0.2 * light
+    verdict, reason = advise(norms, [images])
+    assert verdict == advice and ("empty frames" in reason) == (advice == "unusable")
+    assert advise(norms, [images], trained=True)[0] == "use"
+
+
 def test_a_rise_within_the_images_own_variety_is_no_single_class():
     norms, images = Norms.every(Gaps([0.25] * 6 + [0.42] * 2)), scenes(32)
     varied = images * 0.1 + torch.tensor([-1.0, 1.0]).repeat(16).view(-1, 1, 1, 1)
