@@ -11,15 +11,15 @@ from unittest import mock
 
 from mabn_fast.data import readers
 from mabn_fast.engine import World
+from mabn_fast.engine.progress import Bar
 from mabn_fast.evaluation.evaluator import Evaluator
 from mabn_fast.train import main
-from mabn_fast.training import display
 
 
 @contextmanager
 def at(stage, action):
     """Call `action` after the stage's second step, or amid the scoring of a row such as "test: matched"."""
-    show = display.Bar.show
+    show = Bar.show
 
     def after_step(bar, record):
         show(bar, record)
@@ -30,7 +30,7 @@ def at(stage, action):
         if bar._name == stage:
             action()
 
-    with mock.patch.multiple(display.Bar, show=after_step, advance=amid_scoring):
+    with mock.patch.multiple(Bar, show=after_step, advance=amid_scoring):
         yield
 
 
