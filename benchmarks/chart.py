@@ -1,4 +1,4 @@
-"""Draws the README's chart from a table that `pytest benchmarks/ --ratios FILE` saved.
+"""Draws the README's chart from a table that `pytest benchmarks/ --full --ratios FILE` saved.
 
 python benchmarks/chart.py FILE docs/speed-ups.svg
 """
@@ -11,16 +11,13 @@ from matplotlib.figure import Figure
 
 # The start of a row, and its label.
 BARS = {
-    "BN + add + ReLU": "BN + add + ReLU, forward and backward",
-    "3x3 convolutions, forward and backward, trained": "3x3 convolutions, with both gradients",
-    "1x1 and strided convolutions, forward and backward, frozen weights, 50%": (
-        "1x1 and strided convolutions, on 50% zeros"
-    ),
-    "1x1 and strided convolutions, forward and backward, frozen weights, 75%": "The same, on 75% zeros",
-    "InvarNorm step": "InvarNorm step, ResNet-18",
-    "Adapting ResNet-18": "Adapting ResNet-18 to 64 domains",
-    "ResNet-50 meta-step, freed": "Second-order meta-step, ResNet-50",
-    "ResNet-50 meta-step, as our command": "The same, against a script with the default allocator",
+    "Converted models, geometric mean": "12 models, inference and training, against stock PyTorch",
+    "ResNet-50 inference, batch 1": "ResNet-50 inference at batch 1, against the fastest runtime",
+    "ResNet-50 inference, batch 8": "The same at batch 8",
+    "InvarNorm step": "InvarNorm's step, against stock",
+    "Adapting ResNet-18": "A gradient for each of 64 domains, against stock",
+    "ResNet-50 meta-step, against stock": "Second-order meta-step, against stock",
+    "ResNet-50 meta-step, against stock with": "The same, against stock with hand-written autograd",
 }
 
 
@@ -34,12 +31,12 @@ def main(table, picture):
     with matplotlib.rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": ""}):
         figure = Figure(figsize=(7.5, 3), layout="constrained")
         axes = figure.subplots()
-        axes.bar_label(axes.barh(list(BARS.values()), gains, 0.65, color="#0072B2"), fmt="%.1fx", padding=3)
+        axes.bar_label(axes.barh(list(BARS.values()), gains, 0.65, color="#0072B2"), fmt="%.2fx", padding=3)
         axes.axvline(1, color="#D55E00", linewidth=1)
-        axes.set_xticks([1], ["stock PyTorch"])
+        axes.set_xticks([1], ["the rival"])
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-        figure.suptitle(f"Times as fast as stock, in fp32: {hardware.partition('+')[0]}", fontsize=9)
+        figure.suptitle(f"Times as fast, in fp32: {hardware.partition('+')[0]}", fontsize=9)
         figure.savefig(picture, metadata={"Date": None, "Creator": None})
 
 
