@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from mabn_fast.kernels.reference import REFERENCE
 from mabn_fast.kernels.selection import BACKENDS
 
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # on a GPU, fp32 is compared with fp32, in subprocesses too
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start out ignoring it
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

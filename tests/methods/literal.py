@@ -68,7 +68,7 @@ def draw(domains=(3, 0, 2), size=4, pixels=8, classes=CLASSES):
     }
     labels = torch.randint(classes, shape) if classes else torch.randn(shape, dtype=torch.float64)
     rest = {"labels": labels, "domains": shift.view(-1, 1).expand(shape), "uniform": torch.rand(*shape, 16)}
-    return Given(tensors | rest)
+    return Given(tensors | rest | {"images": tensors["plain"]})
 
 
 def narrow_resnet(outputs=CLASSES):

@@ -150,6 +150,13 @@ def assert_same_meta_gradient(method, paper, episodes):
         assert wanted.norm() > 0 and (actual - wanted).norm() <= 1e-8 * wanted.norm()
 
 
+def test_a_query_in_many_uneven_parts_gives_the_same_gradient(monkeypatch):
+    monkeypatch.setattr("mabn_fast.methods.mabn._PASS_PIXELS", 2 * 3 * 8**2)
+    (method, paper), episodes = build(support=SUPPORT), draw(size=SUPPORT + 7)
+    assert [part.size for part in method.query_parts(episodes.split(SUPPORT)[1])] == [2, 2, 3]
+    assert_same_meta_gradient(method, paper, episodes)
+
+
 def test_a_resnets_meta_gradient_equals_a_loop_over_domains():
     method, paper = build(ResNet(BasicBlock, [1, 1, 1, 1], CLASSES), support=SUPPORT)
     assert len(method.meta_updates()[0].parameters) == 2 * (12 + 2)  # the two heads' layers too
