@@ -25,7 +25,7 @@ from mabn_fast.methods.base import Task
 from mabn_fast.methods.mabn import Mabn, MabnOptions
 from mabn_fast.models.network import Network
 
-FULL, SMALL, QUICK = (224, 12, 16), (224, 4, 4), (32, 2, 2)  # pixels a side, support and query
+FULL, QUICK = (224, 12, 16), (32, 2, 2)  # pixels a side, support and query
 INNER_LR = 0.02  # large, so that a wrong second-order term would show in the comparison
 
 

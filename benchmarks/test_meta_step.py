@@ -3,14 +3,12 @@
 import os
 import subprocess
 import sys
-import timeit
-from functools import partial
 
 import meta_step
 import pytest
 import torch
 from common import LAYOUTS, assert_same, listed, ratio
-from meta_step import FULL, QUICK, SMALL, our_step, step_of
+from meta_step import FULL, QUICK, our_step, step_of
 
 from mabn_fast.engine.graphs import Graphed
 
@@ -24,42 +22,38 @@ def sizes(quick):
     return QUICK if quick else FULL
 
 
-@pytest.fixture(scope="module")
-def layouts(device, quick):
-    """Each rival's faster one, judged on eight images, as the whole episode takes too long."""
+def test_time_on_a_cpu(race, record, device, sizes):
+    """Each rival runs in both layouts: a smaller episode doesn't tell which is faster."""
     if device.type != "cpu":
         pytest.skip("not a CPU")
-
-    def seconds(side, layout):
-        return min(
-            timeit.repeat(step_of(side, device, QUICK if quick else SMALL, layout), number=1, repeat=2)
-        )
-
-    return {"ours": "channels-last"} | {side: min(LAYOUTS, key=partial(seconds, side)) for side in RIVALS}
-
-
-def test_time_on_a_cpu(race, record, device, sizes, layouts):
-    steps = {side: step_of(side, device, sizes, layout) for side, layout in layouts.items()}
-    gradient = steps["ours"]()
-    for side in RIVALS:
-        assert_same(gradient, steps[side](), TOLERANCE)
-    seconds = race(steps, rounds=2)
+    steps = {
+        f"{side} {layout}": step_of(side, device, sizes, layout) for side in RIVALS for layout in LAYOUTS
+    }
+    ours = our_step(device, sizes)
+    gradient = ours()
+    for step in steps.values():
+        assert_same(gradient, step(), TOLERANCE)
+    seconds = race({"ours": ours} | steps, rounds=2)
     for side, name in RIVALS.items():
-        detail = listed({"ours": seconds["ours"], layouts[side]: seconds[side]})
-        record(f"{WORK}, against {name}", ratio(seconds[side], seconds["ours"]), detail)
+        theirs = {layout: seconds[f"{side} {layout}"] for layout in LAYOUTS}
+        detail = listed({"ours": seconds["ours"]} | theirs)
+        record(f"{WORK}, against {name}", ratio(min(theirs.values()), seconds["ours"]), detail)
 
 
 @pytest.mark.full
-def test_memory_on_a_cpu(record, sizes, layouts):
+def test_memory_on_a_cpu(record, device, sizes):
     """With the allocator as Python starts it."""
+    if device.type != "cpu":
+        pytest.skip("not a CPU")
     untuned = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "THP_"))}
-    command = sys.executable, meta_step.__file__
-    peaks = {
-        side: int(subprocess.check_output([*command, side, layout, *map(str, sizes)], env=untuned))
-        for side, layout in layouts.items()
-    }
+
+    def peak(side, layout):
+        command = sys.executable, meta_step.__file__, side, layout, *map(str, sizes)
+        return int(subprocess.check_output(command, env=untuned))
+
+    ours = peak("ours", "channels-last")
     for side, name in RIVALS.items():
-        record_memory(record, peaks["ours"], peaks[side], name)
+        record_memory(record, ours, min(peak(side, layout) for layout in LAYOUTS), name)
 
 
 @pytest.mark.full
