@@ -27,11 +27,11 @@ def model(name, device, layout="channels-last"):
 
 @cache
 @torch.no_grad()
+@torch.random.fork_rng([])  # or a caller's later draws would depend on whether this was cached
 def _built(name):
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        options = {"aux_logits": False, "init_weights": True} if name == "googlenet" else {}
-        built = torchvision.models.get_model(name, **options)
+    torch.manual_seed(0)
+    options = {"aux_logits": False, "init_weights": True} if name == "googlenet" else {}
+    built = torchvision.models.get_model(name, **options)
     if name in PRETRAINED:
         try:
             import timm
@@ -48,9 +48,7 @@ def _built(name):
             module.momentum = 1.0
             if module_name.endswith(("bn2" if name == "resnet18" else "bn3", "f.c.1")):
                 module.weight.fill_(0.2)  # a block's last, as after training
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)  # for stochastic depth
-        built(images(8, 96, "cpu"))
+    built(images(8, 96, "cpu"))
     return built
 
 
