@@ -64,15 +64,15 @@ def kind_of(function: Any, *args: Any, **kwargs: Any) -> Activation | None:
     key: Any
     if isinstance(function, nn.Module):
         key, args = type(function), (function, *args)
-        if _is_patched(key):
-            return None
     elif isinstance(function, FunctionType | BuiltinFunctionType):
         key = function
     else:
         return None
     if (form := FORMS.get(key)) is None and key.__module__ in FOREIGN_FORMS:
         form = FOREIGN_FORMS[key.__module__].get(key.__name__)
-    return NAMED[form] if isinstance(form, str) else form(*args, **kwargs) if form else None
+    if form is None or (isinstance(function, nn.Module) and _is_patched(key)):
+        return None
+    return NAMED[form] if isinstance(form, str) else form(*args, **kwargs)
 
 
 def _is_patched(kind: Any) -> bool:
