@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from mabn_fast.adaptation.precision import widened
 from mabn_fast.adaptation.statistics import fold, pool, with_batch_statistics
 from mabn_fast.errors import UserError
 from mabn_fast.nn.norms import Columns, Norms, Pair, joined
@@ -35,7 +36,7 @@ class PooledStatistics:
     def __init__(self, norms: Norms) -> None:
         stored = norms.stored()
         self.norms, self.counts = norms, [0] * len(norms)
-        self.pooled = norms.split(stored.to(torch.promote_types(stored.dtype, torch.float32))[None])
+        self.pooled = norms.split(widened(stored)[None])
 
     @torch.no_grad()
     def observe(self, table: Tensor, images: Tensor) -> None:

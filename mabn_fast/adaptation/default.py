@@ -9,14 +9,14 @@ from mabn_fast.adaptation.blend import blended_table
 from mabn_fast.adaptation.guard import Guard
 from mabn_fast.adaptation.learned import LearnedAdaptation
 from mabn_fast.adaptation.outcome import Adaptation
+from mabn_fast.adaptation.precision import widened
 from mabn_fast.nn.norms import Norms
 
 
 @torch.no_grad()
 def adapt(norms: Norms, batches: Iterable[Tensor], learned: LearnedAdaptation | None = None) -> Adaptation:
     """The blend if the guard advises it, or else the model's own gamma and beta."""
-    own = norms.table() if norms else torch.empty(2, 0)
-    own = own.to(torch.promote_types(own.dtype, torch.float32))
+    own = widened(norms.table()) if norms else torch.empty(2, 0)
     if learned is None and not any(norm.stored for norm in norms):
         return Adaptation(own, "unneeded", "The model has no batch statistics, so there is nothing to adapt.")
     guard = Guard(norms)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mabn_fast.adaptation.precision import widened
 from mabn_fast.adaptation.statistics import pool
 from mabn_fast.functional.statistics import domain_statistics
 from mabn_fast.nn.norms import Norm
@@ -21,8 +22,7 @@ class Moments:
 
     def __init__(self, norm: Norm, distinct: Tensor | None = None) -> None:
         assert norm.stored
-        stored = torch.stack(norm.stored)
-        stored = stored.to(torch.promote_types(stored.dtype, torch.float32))
+        stored = widened(torch.stack(norm.stored))
         self.origin, self.unit = stored[0], (stored[1] + norm.eps).sqrt()
         self.floor = norm.eps / self.unit.square()  # with eps, a channel that stays dead has variance 1
         # A channel that was constant in training has no deviation to measure by: any stir would look huge.

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mabn_fast.adaptation.adabn import PooledStatistics
 from mabn_fast.adaptation.logits import logits_of
+from mabn_fast.adaptation.precision import widened
 from mabn_fast.errors import UserError
 from mabn_fast.nn.norms import Norms
 
@@ -48,12 +49,12 @@ class Stream:
 
 def trainable(tensor: Tensor) -> Tensor:
     """A copy in fp32 or better, since a step is below half precision's rounding."""
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True).requires_grad_()
+    return widened(tensor.detach()).clone().requires_grad_()
 
 
 def samples(logits: Tensor) -> Tensor:
     """[samples, classes], in fp32 or better. Each pixel of a segmentation is a sample."""
-    return logits.movedim(1, -1).flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+    return widened(logits.movedim(1, -1).flatten(0, -2))
 
 
 def entropy(logits: Tensor) -> Tensor:

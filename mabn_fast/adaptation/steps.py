@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from mabn_fast.adaptation.blend import in_turn
 from mabn_fast.adaptation.logits import logits_of
+from mabn_fast.adaptation.online import entropy, samples
 from mabn_fast.errors import UserError
 from mabn_fast.nn.norms import Norms
 
@@ -41,17 +42,19 @@ class GradientSteps(nn.Module):
                 change = torch.zeros_like(tables, requires_grad=True)
                 outputs = outputs_by_domain(norms, _changed(tables, change, own), images)
                 loss = total([*map(self.inner_loss or self._entropy, outputs)], "inner loss")
-                (gradient,) = torch.autograd.grad(loss, change, create_graph=is_learning)
+                (gradient,) = torch.autograd.grad(loss, change, create_graph=is_learning, allow_unused=True)
+            if gradient is None:  # the default loss has parameters of its own, so `total` can't tell
+                raise UserError("Gradient steps need outputs that have a gradient for gamma and beta.")
             tables = _changed(tables, -FIRST_RATE / len(norms) * trust * rates * gradient, own)
         return tables
 
     def _entropy(self, outputs: Any) -> Tensor:
         if (logits := logits_of(outputs)) is None or logits.shape[1] < 2:
             raise UserError("This model returns no class scores, so gradient steps need an inner_loss.")
-        logs = (logits.movedim(1, -1).flatten(0, -2) * self.log_sharpness.exp()).log_softmax(1)
-        average = logs.exp().mean(0)
+        logits = samples(logits) * self.log_sharpness.exp()
+        average = logits.softmax(1).mean(0)
         variety = -(average * (average + 1e-6).log()).sum()
-        return -(logs.exp() * logs).sum(1).mean() - self.log_variety.exp() * variety
+        return entropy(logits).mean() - self.log_variety.exp() * variety
 
 
 def outputs_by_domain(norms: Norms, tables: Tensor, images: Tensor) -> list[Any]:

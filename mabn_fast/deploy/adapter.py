@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast.adaptation.logits import logits_of
+from mabn_fast.adaptation.precision import widened
 from mabn_fast.adaptation.steps import InnerLoss
 from mabn_fast.deploy import learning
 from mabn_fast.deploy.destination import check_destination
@@ -145,20 +146,22 @@ class Adapter:
         from mabn_fast.deploy.sources import Sources
 
         served = self.served
-        for name, value in {"steps": steps, "support": support, "query": query, "domains": domains}.items():
-            check_count(name, value, unit="")
+        counts = {"steps": steps, "support": support, "query": query, "domains": domains}
+        steps, support, query, domains = (check_count(*each, unit="") for each in counts.items())
         if not (isinstance(shift, Real) and 0 <= float(shift) <= 10):
             raise UserError(f"shift must be a number from 0 to 10, but is {shift!r}.")
         if not (isinstance(seed, Integral) and int(seed) >= 0):
             raise UserError(f"seed must be a whole number, and not negative, but is {seed!r}.")
-        if loss is not None and not callable(loss):
-            raise UserError(f"loss must be a function of outputs and targets, not a {type(loss).__name__}.")
+        learning.check_function("loss", loss, "outputs", "targets")
+        if checkpoint is not None:
+            learning.check_path("checkpoint", checkpoint)
+        shift, seed = float(shift), int(seed)
         path = None if checkpoint is None else check_destination(checkpoint, served.files)
         with own_modes(), served.borrowed() as model:
             learned = learning.untrained(served, method, inner_loss)
             sources = Sources(dataset, served.reader, partial(served.batches, size=2**31), seed)
             fitting = Fitting(learned, served.norms(model), sources, loss, domains, support, query, shift)
-            fitting.run(f"fit-{served.identity[:8]}", steps, seed, bf16, path, graphs, quiet=not progress)
+            fitting.run(served.identity, steps, seed, bf16, path, graphs, quiet=not progress)
         served.learned = learned
         return self
 
@@ -217,7 +220,7 @@ class Adapter:
                     raise UserError(
                         f"There are {len(self.classes)} class names for {scores.shape[1]} outputs."
                     )
-                parts.append(scores.to("cpu", torch.promote_types(scores.dtype, torch.float32)))
+                parts.append(widened(scores.cpu()))
         return torch.cat(parts) if parts else torch.empty(0, max(len(self.classes), 1))
 
     def _readable(self, sources: Iterable[OneImage]) -> Iterator[Tensor]:

@@ -1,30 +1,30 @@
 """`Adapter.fit`: meta-trains the adaptation of any model, on the loop that `train` uses."""
 
+import re
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from rich.console import Console
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from mabn_fast import engine
 from mabn_fast.adaptation.learned import CLIP, RATE, LearnedAdaptation
-from mabn_fast.adaptation.logits import logits_of
+from mabn_fast.adaptation.precision import widened
 from mabn_fast.adaptation.steps import by_domain, outputs_by_domain, total
 from mabn_fast.data.episodes import episodes
+from mabn_fast.deploy.losses import Loss, usual_loss
 from mabn_fast.deploy.sources import Sources
 from mabn_fast.engine.progress import progress_bar
+from mabn_fast.engine.storage import checksum
 from mabn_fast.errors import UserError
 from mabn_fast.nn.fusable import Fusable
 from mabn_fast.nn.norms import Columns, Norms
-
-Loss = Callable[[Any, Any], Tensor]  # of the outputs and the targets of one domain's query images
 
 
 class Fitting:
@@ -48,11 +48,19 @@ class Fitting:
         self.dtype, self.layout = images.dtype, pytree.tree_structure(targets)
         self.has_targets = targets is not None
         outputs, self.mixes = _probed(norms, images[0, 1:])
-        self.loss = loss or _usual_loss(outputs, targets, sources.classes)
+        self.loss = loss or usual_loss(outputs, targets, sources.classes, sources.are_binary)
 
     def run(
-        self, name: str, steps: int, seed: int, bf16: bool, checkpoint: Path | None, graphs: bool, quiet: bool
+        self,
+        model: str,
+        steps: int,
+        seed: int,
+        bf16: bool,
+        checkpoint: Path | None,
+        graphs: bool,
+        quiet: bool,
     ) -> None:
+        """`model` identifies its weights."""
         device = next(self.learned.parameters()).device
         with (
             engine.World.start(device) as world,
@@ -61,6 +69,9 @@ class Fitting:
             progress_bar(Console(stderr=True, quiet=quiet or not world.is_main), "fit", steps) as bar,
         ):
             self.domains = max(self.domains, world.size)
+            recipe = self.domains, self.support, self.query, self.shift, steps, seed, bf16
+            about = {"model": model, "recipe": recipe, "sources": self.sources.outline}
+            name = f"fit-{checksum(self.learned.state_dict(), about)[:8]}"  # a checkpoint resumes no other
             parameters: list[Tensor] = [*self.learned.parameters()]
             update = engine.Update(
                 self._step_loss, [(parameters, RATE * self.domains**0.5)], separable=True, clip=CLIP
@@ -92,6 +103,8 @@ class Fitting:
     def _batches(self, world: engine.World, steps: int, done: int) -> Iterator[list[engine.Tensors]]:
         for rows, noise in self.sources.batches(self.domains, self.support, self.query, range(done, steps)):
             rows = world.share(rows, separable=True)
+            # For a dataset's random transforms, so that a resumed fit sees the same images.
+            torch.default_generator.manual_seed(int(noise[0, 0] * 2**24) + world.rank)
             images, targets = self.sources.fetch(rows, self.support)
             leaves = pytree.tree_leaves(targets) if self.has_targets else []
             batch = {f"target {i}": leaf.unflatten(0, (len(rows), -1)) for i, leaf in enumerate(leaves)}
@@ -99,7 +112,7 @@ class Fitting:
 
     def _step_loss(self, batch: engine.Tensors) -> Tensor:
         images, norms = batch["images"], self.norms
-        precise = images.to(torch.promote_types(images.dtype, torch.float32))
+        precise = widened(images)
         support, counts, query = episodes(precise, batch["noise"].to(precise.dtype), self.support, self.shift)
         if self.has_targets:
             leaves = [batch[f"target {i}"].flatten(0, 1) for i in range(self.layout.num_leaves)]
@@ -127,53 +140,11 @@ def _probed(norms: Norms, images: Tensor) -> tuple[Any, bool]:
     return outputs, rows == {len(images)} and not isinstance(outputs, list)
 
 
-def _usual_loss(outputs: Any, targets: Any, classes: range) -> Loss:
-    scores = _scores(outputs)
-    if scores is None:
-        raise UserError("This model returns no scores that fit can compare. Give it loss(outputs, targets).")
-    is_classifier = scores.dim() > 1 and scores.shape[1] > 1
-    if targets is None:
-        return _disagreement if is_classifier else lambda new, old: _squared_error(new, _scores(old))
-    if isinstance(targets, Tensor) and targets.is_floating_point() and targets.numel() == scores.numel():
-        return _squared_error
-    if isinstance(targets, Tensor) and not targets.is_floating_point() and is_classifier:
-        if classes and not 0 <= classes[0] <= classes[-1] < scores.shape[1]:
-            raise UserError(
-                f"The classes run from {classes[0]} to {classes[-1]}, for {scores.shape[1]} outputs."
-            )
-        if targets.shape == scores[:, 0].shape:
-            return _cross_entropy
-    found = f"{list(targets.shape)} in {targets.dtype}" if isinstance(targets, Tensor) else "of several parts"
-    raise UserError(
-        f"No usual loss compares outputs {list(scores.shape)} with targets {found}. "
-        "Give fit a loss(outputs, targets)."
-    )
-
-
-def _scores(outputs: Any) -> Any:
-    return outputs if isinstance(outputs, Tensor) else logits_of(outputs)
-
-
-def _cross_entropy(outputs: Any, labels: Tensor) -> Tensor:
-    """A mask's labels that name no output, such as 255, are void."""
-    scores = _scores(outputs)
-    labels = torch.where((labels >= 0) & (labels < scores.shape[1]), labels.long(), -1)
-    return F.cross_entropy(scores, labels, ignore_index=-1, reduction="none")
-
-
-def _disagreement(outputs: Any, unshifted: Any) -> Tensor:
-    """Over all the logits. A cross-entropy would reward favouring the few classes that the sources show."""
-    new, old = (_scores(each) for each in (outputs, unshifted))
-    new, old = ((each - each.mean(1, keepdim=True)).flatten() for each in (new, old))
-    return 100 * (1 - F.cosine_similarity(new, old, dim=0))  # so that the clip evens out the episodes
-
-
-def _squared_error(outputs: Any, values: Tensor) -> Tensor:
-    scores = _scores(outputs)
-    return (scores - values.reshape_as(scores).to(scores.dtype)).square()
-
-
 def _in_python(message: str) -> str:
-    """The loop's advice names the flags of the train command."""
+    """The loop speaks of the stages and flags of the train command."""
+    message = re.sub(r"of the fit-\w+ stage", "of the fit", message)
+    message = re.sub(
+        r"another run: it has stage.*", "a fit with another model, dataset or argument.", message
+    )
     message = message.replace("--micro-batch or --image-size", "domains, support or query")
     return message.replace("Run with --no-graphs", "Pass graphs=False")

@@ -1,6 +1,7 @@
 """The images that `fit` learns from, with their targets and domains if they have any."""
 
 import os
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from numbers import Number
@@ -10,17 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    WeightedRandomSampler,
+    default_collate,
+    default_convert,
+)
 
 from mabn_fast.data.episodes import EPISODE_NOISE, SKEWED
 from mabn_fast.data.sampling import Draw, Sampler
 from mabn_fast.deploy.inputs import each_image, of_sample
 from mabn_fast.deploy.readers import Reader
-from mabn_fast.errors import UserError
+from mabn_fast.errors import UnreadableImage, UserError
 
-MOST = 10_000  # items, drawn at random: each is read once beforehand, for its domain and class
+MOST = 10_000  # items, drawn at random: each is read once beforehand, for its domain, class and faults
 FEWEST = 4
-_TARGET_KEYS = "target", "label", "labels"
+_TARGET_KEYS = "target", "label", "labels", "mask"
+_NUMERIC = Tensor, np.ndarray, np.generic, Number
+_OF_EVERY_ITEM = SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler
 
 
 class Sources:
@@ -29,28 +43,25 @@ class Sources:
     def __init__(
         self, dataset: Any, reader: Reader, stacked: Callable[[list[Tensor]], Iterable[Tensor]], seed: int
     ) -> None:
-        self._items, self._reader, self._stacked, self._seed = (
-            _indexed(dataset, reader),
-            reader,
-            stacked,
-            seed,
-        )
-        count = len(self._items)
-        if count < FEWEST:
-            raise UserError(f"fit needs at least {FEWEST} images, and got {count}.")
-        self._chosen = np.sort(np.random.default_rng(seed).permutation(count)[:MOST]).tolist()
+        self._items, self._reader = _indexed(dataset, reader), reader
+        self._stacked, self._seed = stacked, seed
+        self._chosen: list[int] = []
         domains: dict[Hashable, list[int]] = {}
-        classes, kinds = [], set()
-        for row in range(len(self._chosen)):
-            _, target, domain = self._parts(row)
+        classes, kinds, self.are_binary = [], set(), True
+        for row, (index, target, domain) in enumerate(self._survey()):
+            self._chosen.append(index)
             domains.setdefault(_key(domain), []).append(row)
             classes.append(_class_of(target))
             kinds.add(target is None)
+            self.are_binary = self.are_binary and _is_binary(target)
+        if len(classes) < FEWEST:
+            raise UserError(f"fit needs at least {FEWEST} images, and got {len(classes)}.")
         if len(kinds) > 1:
             raise UserError("Some of the dataset's items have a target, and some have none.")
         self._domains, self._has_classes = [*map(torch.tensor, domains.values())], None not in classes
         self._classes = torch.tensor([each or 0 for each in classes])
         self.classes = range(int(self._classes.min()), int(self._classes.max()) + self._has_classes)
+        self.outline = [*domains.values()], classes, [*kinds]  # tells most datasets apart
 
     def batches(
         self, domains: int, support: int, query: int, steps: range
@@ -64,18 +75,39 @@ class Sources:
 
     def fetch(self, rows: Tensor, support: int) -> tuple[Tensor, Any]:
         """The images [domains, size, ...], and the collated targets of those after `support`."""
-        parts = [self._parts(row) for row in rows.flatten().tolist()]
-        images, *others = self._stacked([self._reader(of_sample(each[0], self._reader)) for each in parts])
-        if others:
-            shapes = f"{list(images.shape[1:])} and {list(others[0].shape[1:])}"
-            raise UserError(f"fit needs images of one shape, but these are {shapes}. Resize or crop them.")
+        parts = [self._parts(self._chosen[row]) for row in rows.flatten().tolist()]
+        images, *others = self._stacked([self._read(each[0]) for each in parts])
+        if others:  # a random transform's
+            raise _one_shape(images.shape[1:], others[0].shape[1:])
         if not images.is_floating_point():
             raise UserError(f"fit shifts its images, so it needs floating-point ones, not {images.dtype}.")
         targets = [each[1] for place, each in enumerate(parts) if place % rows.shape[1] >= support]
         return images.unflatten(0, rows.shape), None if targets[0] is None else _collated(targets)
 
-    def _parts(self, row: int) -> tuple[Any, Any, Any]:
-        item = self._items[self._chosen[row]]
+    def _survey(self) -> Iterator[tuple[int, Any, Any]]:
+        """Each usable item's index, target and domain. A bad file would otherwise end a fit part way."""
+        chosen = np.random.default_rng(self._seed).permutation(len(self._items))[:MOST]
+        faults, shapes = [], set()
+        for index in np.sort(chosen).tolist():
+            image, target, domain = self._parts(index)
+            try:
+                shapes.add(self._read(image).shape)
+            except UnreadableImage as error:
+                faults.append(str(error))
+                continue
+            if len(shapes) > 1:
+                raise _one_shape(*shapes)
+            yield index, target, domain
+        if faults and not shapes:
+            raise UnreadableImage(faults[0])
+        for fault in faults:
+            warnings.warn(f"{fault}. It was skipped.", stacklevel=1)
+
+    def _read(self, image: Any) -> Tensor:
+        return self._reader(of_sample(image, self._reader))
+
+    def _parts(self, index: int) -> tuple[Any, Any, Any]:
+        item = self._items[index]
         if isinstance(item, Mapping):
             return item, next((item[key] for key in _TARGET_KEYS if key in item), None), item.get("domain")
         parts = [*item] if isinstance(item, tuple | list) else [item]
@@ -88,8 +120,8 @@ class Sources:
 
 
 def _indexed(dataset: Any, reader: Reader) -> Any:
-    if isinstance(dataset, DataLoader):  # episodes choose their own batches
-        dataset = dataset.dataset
+    if isinstance(dataset, DataLoader):
+        dataset = _served_by(dataset)
     if isinstance(dataset, str | os.PathLike | Tensor | np.ndarray):
         return each_image(dataset, reader)
     if isinstance(dataset, tuple) and len(dataset) in (2, 3):
@@ -102,25 +134,47 @@ def _indexed(dataset: Any, reader: Reader) -> Any:
     return list(islice(iter(dataset), MOST))
 
 
+def _served_by(loader: DataLoader[Any]) -> Any:
+    """Episodes choose their own batches, but only of the items that the loader would give."""
+    if loader.collate_fn not in (default_collate, default_convert):
+        raise UserError("fit forms its own batches, without a collate_fn. Give it a dataset of ready items.")
+    sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler) or loader.sampler
+    if isinstance(loader.dataset, IterableDataset) or isinstance(sampler, _OF_EVERY_ITEM):
+        return loader.dataset
+    return Subset(loader.dataset, sorted({int(index) for each in sampler for index in np.ravel(each)}))
+
+
+def _one_shape(*shapes: torch.Size) -> UserError:
+    found = " and ".join(str(list(shape)) for shape in shapes)
+    return UserError(f"fit needs images of one shape, but these are {found}. Resize or crop them.")
+
+
 def _key(domain: Any) -> Hashable:
     """Tensors hash by their address."""
     return tuple(domain.reshape(-1).tolist()) if isinstance(domain, Tensor | np.ndarray) else repr(domain)
 
 
+def _values(target: Any) -> np.ndarray | None:
+    if isinstance(target, Tensor):
+        return (target.float() if target.is_floating_point() else target).numpy(force=True)
+    return np.asarray(target) if isinstance(target, _NUMERIC) else None
+
+
 def _class_of(target: Any) -> int | None:
-    value = (
-        target.tolist()
-        if isinstance(target, Tensor | np.ndarray | np.generic) and not target.ndim
-        else target
+    values = _values(target)
+    return (
+        int(values.item()) if values is not None and values.size == 1 and values.dtype.kind in "biu" else None
     )
-    return value if isinstance(value, int) else None
+
+
+def _is_binary(target: Any) -> bool:
+    values = _values(target)
+    return values is not None and bool(((values == 0) | (values == 1)).all())
 
 
 def _collated(targets: Sequence[Any]) -> Any:
     leaves = pytree.tree_leaves(targets[0])
-    if strange := [
-        leaf for leaf in leaves if not isinstance(leaf, Tensor | np.ndarray | np.generic | Number)
-    ]:
+    if strange := [leaf for leaf in leaves if not isinstance(leaf, _NUMERIC)]:
         raise UserError(
             f"A target is numbers or tensors, not a {type(strange[0]).__name__}. Name a class by its index."
         )

@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+from small_models import two_norms
 from torch import nn
 from torch.testing import assert_close
 
@@ -15,19 +16,7 @@ from mabn_fast.nn.norms import Norms
 
 
 def stock_model():
-    layers = [
-        nn.Conv2d(3, 4, 3),
-        nn.BatchNorm2d(4),
-        nn.ReLU(),
-        nn.Conv2d(4, 6, 3),
-        nn.BatchNorm2d(6),
-        nn.Tanh(),
-    ]
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 3)).double().eval()
-    for norm in model[1], model[4]:
-        for tensor in norm.weight.data, norm.bias.data, norm.running_mean, norm.running_var:
-            tensor.uniform_(0.2, 0.8)
-    return model.requires_grad_(False)
+    return two_norms(nn.Tanh()).requires_grad_(False)  # smooth, for finite differences
 
 
 def fused(model):

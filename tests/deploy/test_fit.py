@@ -4,6 +4,7 @@ import pickle
 import signal
 from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from PIL import Image
 from replay import cpu_graphs
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 from torchvision.transforms.functional import to_tensor
 
 import mabn_fast
@@ -94,7 +95,15 @@ def test_every_form_of_the_same_items_learns_the_same():
     pairs = [*zip(images, labels.tolist(), strict=True)]
     expected = state(fitted(model, pairs))
     named = [{"image": image.numpy(), "label": label, "domain": "a"} for image, label in pairs]
-    for form in DataLoader(TensorDataset(images, labels), 5, shuffle=True), iter(pairs), named:
+    with_held_out = pairs + [(image * 2, label) for image, label in pairs]
+    for form in [
+        DataLoader(TensorDataset(images, labels), 5, shuffle=True),
+        DataLoader(with_held_out, 5, sampler=SubsetRandomSampler(range(12))),
+        DataLoader(with_held_out, batch_sampler=[range(7), range(7, 12)]),
+        TensorDataset(images, labels[:, None]),
+        iter(pairs),
+        named,
+    ]:
         assert_close(state(fitted(model, form)), expected, rtol=0, atol=0)
     unlabeled = state(fitted(model, images))
     assert_close(state(fitted(model, [(image, None, 7) for image in images])), unlabeled, rtol=0, atol=0)
@@ -110,12 +119,17 @@ def test_without_labels_the_loss_is_the_angle_between_centred_logits():
     assert_close(state(fitted(model, images, 4)), state(fitted(model, images, 4, loss=angle)))
 
 
-def test_a_folder_needs_no_labels(tmp_path):
+def test_a_folder_needs_no_labels_and_a_bad_file_is_skipped(tmp_path):
     for number, image in enumerate(scenes(6)[0]):
         Image.fromarray(image.sigmoid().mul(255).byte().permute(1, 2, 0).numpy()).save(
             tmp_path / f"{number}.png"
         )
-    assert state(Adapter(classifier(), to_tensor).fit(tmp_path, 3, **SMALL))["corrections.0.up"].any()
+    adapter = Adapter(classifier(), to_tensor)
+    expected = state(adapter.fit(tmp_path, np.int64(3), seed=np.int64(1), **SMALL))
+    assert expected["corrections.0.up"].any()
+    (tmp_path / "3 cut.png").write_bytes(b"PNG")
+    with pytest.warns(UserWarning, match="3 cut.png.* skipped"):
+        assert_close(state(adapter.fit(tmp_path, 3, seed=1, **SMALL)), expected, rtol=0, atol=0)
 
 
 def test_a_loss_sees_one_domain_and_domains_share_a_pass_where_they_can():
@@ -168,7 +182,12 @@ def test_a_transformer_learns_a_step_on_the_users_inner_loss(tmp_path):
 
 
 def test_graphed_and_resumed_fits_are_the_plain_one(tmp_path):
-    model, dataset, calls = classifier(), TensorDataset(*scenes(12)), []
+    class Jittered(TensorDataset):
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return image + torch.rand(()), label
+
+    model, dataset, calls = classifier(), Jittered(*scenes(12)), []
     options = {"steps": 3, "domains": 2, "method": "blend+step"}
     expected = state(fitted(model, dataset, **options))
     with cpu_graphs() as graphs:
@@ -185,6 +204,10 @@ def test_graphed_and_resumed_fits_are_the_plain_one(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         adapter.fit(dataset, **SMALL | options)
     assert adapter.served.learned is None and len(calls) == 1 + 3
+    for other, change in (dataset, {"shift": 2}), (dataset, {"query": 2}), (Jittered(*scenes(9)), {}):
+        with pytest.raises(UserError, match="another model, dataset or argument"):
+            adapter.fit(other, **SMALL | options | change)
+    del calls[4:]
     assert_close(state(adapter.fit(dataset, **SMALL | options)), expected, rtol=0, atol=0)
     assert len(calls) == 2 + 3 * 3 and not options["checkpoint"].exists()
 
@@ -207,6 +230,12 @@ IMAGES, LABELS = scenes(6)
         (TensorDataset(IMAGES, LABELS + 1), {}, "from 1 to 3, for 3 outputs"),
         (TensorDataset(IMAGES, LABELS.float()), {}, "No usual loss"),
         (TensorDataset(IMAGES, LABELS, torch.arange(6)), {}, "has two images"),
+        (TensorDataset(IMAGES, F.one_hot(LABELS).float()), {}, "binary cross-entropy"),
+        (DataLoader(IMAGES, collate_fn=torch.stack), {}, "collate_fn"),
+        (IMAGES, {"checkpoint": 3}, "must be the path"),
+        (IMAGES, {"loss": nn.MSELoss}, r"Pass MSELoss\(\)"),
+        (IMAGES, {"loss": lambda outputs: outputs}, "of outputs and targets"),
+        (IMAGES, {"method": ["blend"]}, "Unknown method"),
         (IMAGES, {"steps": 0}, "steps must be"),
         (IMAGES, {"shift": -1}, "shift must be"),
         (IMAGES, {"seed": 0.5}, "seed must be"),
@@ -228,6 +257,10 @@ def test_what_cannot_be_fitted_or_saved_is_named(tmp_path):
         fitted(nn.Conv2d(3, 3, 1), IMAGES)
     with pytest.raises(UserError, match="need an inner_loss"):
         fitted(classifier(1), IMAGES, method="blend+step")
+    detached = classifier()
+    detached[-1].register_forward_hook(lambda _, __, outputs: outputs.detach())
+    with pytest.raises(UserError, match="have a gradient"):
+        fitted(detached, IMAGES, method="blend+step")
     with pytest.raises(UserError, match="Call fit"):
         Adapter(classifier()).save(tmp_path / "learned.safetensors")
 

@@ -5,6 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 import torch.nn.functional as F
+from small_models import two_norms
 from torch import nn
 from torch.testing import assert_close
 
@@ -36,22 +37,6 @@ class Episodes:
     def split(self, count):
         parts = slice(None, count), slice(count, None)
         return [Episodes(self.images[:, part], self.all_labels[:, part], self.draws) for part in parts]
-
-
-def stock_model():
-    layers = [
-        nn.Conv2d(3, 4, 3),
-        nn.BatchNorm2d(4),
-        nn.ReLU(),
-        nn.Conv2d(4, 6, 3),
-        nn.BatchNorm2d(6),
-        nn.ReLU(),
-    ]
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 3)).double().eval()
-    for norm in model[1], model[4]:
-        for tensor in norm.weight.data, norm.bias.data, norm.running_mean, norm.running_var:
-            tensor.uniform_(0.2, 0.8)
-    return model
 
 
 def method_for(model, **options):
@@ -114,7 +99,7 @@ def guessed(outputs):
 @pytest.fixture(params=[False, True], ids=["plain", "backing off"])
 def trained(request):
     """A stock model, the method on it, and a function from a mix of classes to its literal effects."""
-    model = stock_model()
+    model = two_norms(nn.ReLU())
     model[-1].weight.data.mul_(10)  # so that predictions are skewed
     method = method_for(model, support=7, back_off=request.param)
     labels = torch.tensor([[0] * 12 + [1] * 5 + [2] * 3])
@@ -192,7 +177,7 @@ def test_one_class_is_not_taken_for_a_shift():
 
 
 def test_a_class_that_the_sources_never_showed_has_no_effect():
-    method = method_for(stock_model())
+    method = method_for(two_norms(nn.ReLU()))
     images = torch.randn(1, 6, 3, 8, 8, dtype=torch.float64)
     method.start_meta_stage(iter([Episodes(images, torch.zeros(1, 6, dtype=torch.int64))]))
     offset, factor = method.mix.correction(torch.tensor([[0.0, 0, 1]]).double())

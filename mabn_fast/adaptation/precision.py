@@ -1,0 +1,9 @@
+"""Statistics and small steps are lost in half precision's rounding, whatever the model computes in."""
+
+import torch
+from torch import Tensor
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In fp32 or better. It is the same tensor if it already was."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

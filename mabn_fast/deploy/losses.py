@@ -1,0 +1,66 @@
+"""The loss that `fit` uses when it is given none."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mabn_fast.adaptation.logits import logits_of
+from mabn_fast.errors import UserError
+
+Loss = Callable[[Any, Any], Tensor]  # of the outputs and the targets of one domain's query images
+
+
+def usual_loss(outputs: Any, targets: Any, classes: range, are_binary: bool) -> Loss:
+    """`classes` and `are_binary` describe all of the dataset's targets, of which these are a few."""
+    scores = _scores(outputs)
+    if scores is None:
+        raise UserError("This model returns no scores that fit can compare. Give it loss(outputs, targets).")
+    is_classifier = scores.dim() > 1 and scores.shape[1] > 1
+    if targets is None:
+        return _disagreement if is_classifier else lambda new, old: _squared_error(new, _scores(old))
+    if isinstance(targets, Tensor) and targets.squeeze().shape == scores.squeeze().shape:
+        if are_binary:
+            raise UserError(
+                "There is a target of 0 or 1 for each output, and fit can't tell logits from probabilities. "
+                "Give it a loss(outputs, targets), such as a binary cross-entropy."
+            )
+        return _squared_error
+    if isinstance(targets, Tensor) and not targets.is_floating_point() and is_classifier:
+        if classes and not 0 <= classes[0] <= classes[-1] < scores.shape[1]:
+            raise UserError(
+                f"The classes run from {classes[0]} to {classes[-1]}, for {scores.shape[1]} outputs."
+            )
+        if targets.squeeze().shape == scores[:, 0].squeeze().shape:
+            return _cross_entropy
+    found = f"{list(targets.shape)} in {targets.dtype}" if isinstance(targets, Tensor) else "of several parts"
+    raise UserError(
+        f"No usual loss compares outputs {list(scores.shape)} with targets {found}. "
+        "Give fit a loss(outputs, targets)."
+    )
+
+
+def _scores(outputs: Any) -> Any:
+    return outputs if isinstance(outputs, Tensor) else logits_of(outputs)
+
+
+def _cross_entropy(outputs: Any, labels: Tensor) -> Tensor:
+    """A mask's labels that name no output, such as 255, are void."""
+    scores = _scores(outputs)
+    labels = labels.long().reshape_as(scores[:, 0])
+    labels = torch.where((labels >= 0) & (labels < scores.shape[1]), labels, -1)
+    return F.cross_entropy(scores, labels, ignore_index=-1, reduction="none")
+
+
+def _disagreement(outputs: Any, unshifted: Any) -> Tensor:
+    """Over all the logits. A cross-entropy would reward favouring the few classes that the sources show."""
+    new, old = (_scores(each) for each in (outputs, unshifted))
+    new, old = ((each - each.mean(1, keepdim=True)).flatten() for each in (new, old))
+    return 100 * (1 - F.cosine_similarity(new, old, dim=0))  # so that the clip evens out the episodes
+
+
+def _squared_error(outputs: Any, values: Tensor) -> Tensor:
+    scores = _scores(outputs)
+    return (scores - values.reshape_as(scores).to(scores.dtype)).square()
