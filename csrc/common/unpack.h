@@ -23,6 +23,13 @@ inline Activation unpack_activation(int64_t kind, double slope) {
   return {Activation::Kind(kind), slope};
 }
 
+inline bool is_activation_type(ScalarType type) {
+  return type == ScalarType::Float || type == ScalarType::Double || type == ScalarType::BFloat16 ||
+         type == ScalarType::Half;
+}
+
+inline ScalarType table_type(ScalarType type) { return type == ScalarType::Double ? type : ScalarType::Float; }
+
 class Unpacker {
  public:
   Unpacker(const Tensor& like, const MaybeTensor& domain, int64_t domains, bool channels_last)
@@ -56,7 +63,7 @@ class Unpacker {
     const bool shared = t->dim() == 1;
     STD_TORCH_CHECK(t->size(t->dim() - 1) == problem.channels, "table has the wrong number of channels");
     STD_TORCH_CHECK(problem.channels <= 1 || t->stride(t->dim() - 1) == 1, "table rows are not dense");
-    return {pointer(*t, table_type(), (shared ? 1 : problem.domains) * problem.channels),
+    return {pointer(*t, table_type(type_), (shared ? 1 : problem.domains) * problem.channels),
             shared ? 0 : t->stride(0)};
   }
 
@@ -66,9 +73,9 @@ class Unpacker {
     return {f, mask(bits), table(bias), activation(residual)};
   }
 
-  void* sums(const MaybeTensor& t) const { return dense(t, table_type(), problem.domains * problem.channels); }
+  void* sums(const MaybeTensor& t) const { return dense(t, table_type(type_), problem.domains * problem.channels); }
 
-  void* one_a_domain(const Tensor& t) const { return dense(t, table_type(), problem.domains); }
+  void* one_a_domain(const Tensor& t) const { return dense(t, table_type(type_), problem.domains); }
 
   Running running(const MaybeTensor& mean, const MaybeTensor& var, const MaybeTensor& batches, double momentum) const {
     STD_TORCH_CHECK(!mean == !var && !mean == !batches, "running statistics come together");
@@ -83,11 +90,9 @@ class Unpacker {
     if (type_ == ScalarType::Double) return Dtype::Float64;
     if (type_ == ScalarType::BFloat16) return Dtype::BFloat16;
     if (type_ == ScalarType::Half) return Dtype::Float16;
-    STD_TORCH_CHECK(type_ == ScalarType::Float, "expected fp32, fp64, bf16 or fp16");
+    STD_TORCH_CHECK(is_activation_type(type_), "expected fp32, fp64, bf16 or fp16");
     return Dtype::Float32;
   }
-
-  ScalarType table_type() const { return type_ == ScalarType::Double ? type_ : ScalarType::Float; }
 
   void* pointer(const Tensor& t, ScalarType type, int64_t numel) const {
     STD_TORCH_CHECK(t.scalar_type() == type && t.numel() == numel, "tensor has the wrong dtype or size");

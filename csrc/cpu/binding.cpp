@@ -1,6 +1,7 @@
 // Registers the CPU kernels under MABN_NAMESPACE, which names the instruction set.
 #include <torch/csrc/stable/ops.h>
 
+#include "../common/layer.h"
 #include "../common/unpack.h"
 #include "kernels.h"
 
@@ -12,7 +13,8 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 
 struct Device {
   template <class Job>
-  static void run(const Job& job, const Tensor&) {
+  static void run(const Job& job, const Tensor& like) {
+    STD_TORCH_CHECK(like.is_cpu(), "expected tensors on a CPU");  // a layer's operators take any device's
     check_domains(job.problem);
     cpu::run(job);
   }
@@ -21,3 +23,4 @@ struct Device {
 }  // namespace mabn::cpu
 
 MABN_REGISTER_OPERATORS(MABN_NAMESPACE, CPU, mabn::cpu::Device)
+MABN_REGISTER_LAYER(MABN_NAMESPACE, mabn::cpu::Device)

@@ -1,8 +1,8 @@
 // Registers the CUDA kernels, which run on the tensors' device and on its current stream.
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/csrc/stable/accelerator.h>
-#include <torch/csrc/stable/ops.h>
 
+#include "../common/layer.h"
 #include "../common/unpack.h"
 #include "kernels.h"
 
@@ -18,7 +18,7 @@ struct Device final : Queue {
   }
 
   void* scratch(int64_t bytes) override {
-    memory = torch::stable::new_empty(like, {bytes}, ScalarType::Byte);
+    memory = layer::allocate_rows(like, 1, bytes, aoti_torch_dtype_uint8());
     return memory->data_ptr();
   }
 
@@ -35,6 +35,7 @@ struct Device final : Queue {
 }  // namespace mabn::cuda
 
 MABN_REGISTER_OPERATORS(MABN_NAMESPACE, CUDA, mabn::cuda::Device)
+MABN_REGISTER_LAYER(MABN_NAMESPACE, mabn::cuda::Device)
 
 extern "C" __attribute__((visibility("default"))) const char* mabn_fast_cuda_obstacle() {
   return mabn::cuda::obstacle();

@@ -1,4 +1,4 @@
-"""The usual call of a small batch norm layer on a CPU, with as little Python as autograd allows.
+"""The usual call of a batch norm layer that is bound by the host, with as little Python as autograd allows.
 
 One operator checks, allocates and computes. Any other call, and any backward pass that is itself
 differentiated, goes to frozen.py and domain.py.
@@ -15,11 +15,12 @@ from mabn_fast.functional.modes import is_plain_eager
 from mabn_fast.kernels.activations import GATED, Activation, operands
 from mabn_fast.kernels.interface import MaybeTensor
 
-_LARGEST = 1 << 22  # elements. Beyond, the host's cost is nothing, and results need `Compiled`'s placement
+# Elements on a CPU. Beyond, the host's cost is nothing, and results need `Compiled`'s placement.
+_LARGEST = 1 << 22
 _TYPES = PLAIN_TYPES | {type(None)}
 
 
-def small_batch_norm(
+def usual_batch_norm(
     x: Tensor,
     residual: MaybeTensor,
     tables: tuple[Any, ...],
@@ -36,10 +37,9 @@ def small_batch_norm(
         is_plain_eager()
         and PLAIN_TYPES.issuperset((type(x), type(weight), type(bias), type(mean), type(var)))
         and type(residual) in _TYPES
-        and x.is_cpu
         and x.layout is torch.strided
         and (residual is None or residual.layout is torch.strided)
-        and x.numel() <= _LARGEST
+        and (x.is_cuda or (x.is_cpu and x.numel() <= _LARGEST))
         and not (mean.requires_grad or var.requires_grad)
         and (operators := plan.backend_for(x.device).layer_operators)
     ):
@@ -100,7 +100,7 @@ def _in_general(ctx: Any, dy: Tensor) -> tuple[MaybeTensor, ...]:
     general, needs = plan.Plan.of(layout, 1, activation, eps, dy.device), ctx.needs_input_grad
     if statistics is None:
         return frozen.gradients(general, needs, (*tensors, mean, var, None, mask), dy)
-    x = tensors[0]
+    x = tensors[0].to(statistics.dtype)
     var, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)  # again, as functions of x
     return domain.gradients(general, needs, (*tensors, None, mean, var, statistics[2], mask), dy, None, None)
 

@@ -65,7 +65,7 @@ class Running:
 
 class Backend(Protocol):
     name: str
-    # Where it has them: a small layer's two operators, and one that gives a dense batch its other layout.
+    # Where it has them: a whole layer's two operators, and one that gives a dense batch its other layout.
     layer_operators: tuple[Callable[..., Any], ...]
     move_channels: Callable[[Tensor], Tensor] | None
 

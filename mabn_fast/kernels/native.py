@@ -21,17 +21,24 @@ _LAYER_SCHEMAS = {
 }
 
 
-class Cpu(Compiled):
+class Native(Compiled):
+    """A library in C++, which can also run a whole layer in one call."""
+
+    def __init__(self, name: str, variant: str) -> None:
+        super().__init__(name, variant)
+        for operator, schema in _LAYER_SCHEMAS.items():
+            self.library.define(operator + schema)
+        operators = getattr(torch.ops, f"mabn_fast_{variant}")
+        self.layer_operators = tuple(getattr(operators, name).default for name in _LAYER_SCHEMAS)
+
+
+class Cpu(Native):
     """The one back end with convolutions of its own."""
 
     def __init__(self, name: str, variant: str) -> None:
         super().__init__(name, variant)
         convolution.declare(variant)
-        for operator, schema in _LAYER_SCHEMAS.items():
-            self.library.define(operator + schema)
-        operators = getattr(torch.ops, f"mabn_fast_{variant}")
-        self.layer_operators = tuple(getattr(operators, name).default for name in _LAYER_SCHEMAS)
-        self.move_channels = operators.move_channels.default
+        self.move_channels = getattr(torch.ops, f"mabn_fast_{variant}").move_channels.default
 
     def convolution(self, stock: Stock, dtype: torch.dtype, channels_last: bool, use: Use) -> Kernels | Stock:
         return convolution.fastest(self.variant, stock, dtype, channels_last, use)
@@ -54,7 +61,7 @@ def load(name: str, variant: str) -> Compiled:
         needs = ", given nvcc and a CUDA build of torch" if name == "cuda" else ""
         raise ImportError(f"{path} was not built; in a checkout, `pip install -e .` builds it{needs}")
     torch.ops.load_library(str(path))
-    return (Cpu if name == "cpu" else Compiled)(name, variant)
+    return (Cpu if name == "cpu" else Native)(name, variant)
 
 
 def cpu() -> Compiled:

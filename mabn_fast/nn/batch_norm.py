@@ -14,7 +14,7 @@ from mabn_fast.functional.arguments import (
     is_channels_last,
 )
 from mabn_fast.functional.convolution_norm import FrozenNorm
-from mabn_fast.functional.layer import small_batch_norm
+from mabn_fast.functional.layer import usual_batch_norm
 from mabn_fast.functional.modes import current_checkpoint, is_eager, is_transformed
 from mabn_fast.functional.plan import Plan
 from mabn_fast.kernels.interface import Running, table_dtype
@@ -34,7 +34,7 @@ class FusedBatchNorm(Fusable, _BatchNorm):
         batches = self.num_batches_tracked if self.training else None
         if not self.training or _tracks_as_usual(self, batches):
             tables, momentum = (weight, bias, mean, var, batches), self.momentum or 0.0
-            y = small_batch_norm(input, residual, tables, momentum, self.eps, as_activation(activation))
+            y = usual_batch_norm(input, residual, tables, momentum, self.eps, as_activation(activation))
             if y is not None:
                 return y
         if not _is_ordinary(self, input, weight, bias, mean, var):

@@ -9,6 +9,7 @@ from side_by_side import assert_same, images, trained
 from torch import nn
 from torch.testing import assert_close
 
+from mabn_fast.functional import plan
 from mabn_fast.nn import FusedBatchNorm1d, FusedBatchNorm2d, FusedBatchNorm3d
 
 FUSED = {nn.BatchNorm1d: FusedBatchNorm1d, nn.BatchNorm2d: FusedBatchNorm2d, nn.BatchNorm3d: FusedBatchNorm3d}
@@ -73,6 +74,35 @@ def test_residual_and_relu(device, training):
     x, residual = images().to(device), images().to(device)
     assert_close(fused(x, residual, "relu"), (stock(x) + residual).relu())
     assert_close(fused.state_dict(), stock.state_dict())
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_usual_call_is_one_operator(device, monkeypatch, training, dtype):
+    """Half precision meets fp32 tables, as under autocast. The second order takes the general path."""
+    backend = plan.backend_for(device)
+    if not backend.layer_operators:
+        pytest.skip("this back end has no such operator")
+    monkeypatch.setattr(backend, "forward", None)
+
+    def results(layer, run, inputs):
+        x, residual, dy = (t.detach().requires_grad_() for t in inputs)
+        y, leaves = run(layer, x, residual), (x, residual, layer.weight, layer.bias)
+        first = torch.autograd.grad(y, leaves, dy, retain_graph=True)
+        again = torch.autograd.grad(y, leaves, dy, create_graph=True)
+        second = torch.autograd.grad(again[2].square().sum(), (x, dy))
+        return y, *first, *again, *second, layer.running_mean, layer.running_var
+
+    for order, kind in itertools.product([(0, 1, 2, 3), (0, 2, 3, 1)], ["relu", "silu"]):
+        stock, fused = (layer.train(training) for layer in layers())
+        fused.to(device, torch.promote_types(dtype, torch.float32))
+        inputs = [torch.empty_permuted((3, 4, 5, 2), order).normal_().to(dtype) for _ in range(3)]
+        activation = getattr(nn.functional, kind)
+        expected = results(stock, lambda n, x, r, f=activation: f(n(x) + r), [t.double() for t in inputs])
+        found = results(fused, lambda n, x, r, f=kind: n(x, r, f), [t.to(device) for t in inputs])
+        assert found[0].dtype == dtype and found[0].stride() == inputs[0].stride()
+        for ours, theirs in zip(found, expected, strict=True):
+            assert (ours.cpu() - theirs).norm() <= max(4 * torch.finfo(dtype).eps, 1e-5) * theirs.norm()
 
 
 @both_modes
