@@ -1,6 +1,8 @@
 """MASF (Dou et al., 2019): after a step on some source domains, the classes should be confused alike in
 another (the global loss), and cluster whatever their domain (the local loss)."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,6 +15,9 @@ from mabn_fast.methods.options import PenaltyOptions
 from mabn_fast.models.network import Network
 
 TEMPERATURE, MARGIN, LOCAL_WEIGHT, CLIP = 2.0, 10.0, 0.005, 2.0
+# The authors' rate for the metric network. Adam ignores a loss's small weight, and at a rate that suits
+# training from scratch, it inflates the embeddings until one triplet's gradient swamps the task's.
+METRIC_ADAM_LR = 1e-5
 
 
 class Masf(Method):
@@ -27,7 +32,9 @@ class Masf(Method):
         )
 
     def joint_updates(self) -> list[Objective]:
-        return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
+        update = self.joint_update(self.joint_loss, self.network.parameters(), self.batch_domains)
+        rate = METRIC_ADAM_LR if update.optimizer == "adam" else update.lr
+        return [replace(update, others=[(list(self.metric.parameters()), rate)])]
 
     def joint_loss(self, batch: Batch) -> Tensor:
         first = (batch.uniform(1)[0] * batch.groups).long()

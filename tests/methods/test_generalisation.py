@@ -237,12 +237,16 @@ def test_jigen():
     assert_close(method.network.state_dict(), stock.state_dict())
 
 
-def test_masf():
-    method, stock = method_and_stock("masf", **SGD)
+@pytest.mark.parametrize("kind", ["sgd", "adam"])
+def test_masf(kind):
+    method, stock = method_and_stock("masf", **SGD | {"optimizer": kind})
     for network in method.network, stock:
         network.classifier.weight.data *= 30  # so that some gradients are clipped
     metric, clipped = deepcopy(method.metric), set()
     optimizer = sgd([*stock.train().parameters(), *metric.parameters()])
+    if kind == "adam":
+        groups = [{"params": stock.parameters()}, {"params": metric.parameters(), "lr": 1e-5}]
+        optimizer = torch.optim.Adam(groups, 0.05, weight_decay=0.01)
 
     def step(batch):
         groups, first = batch.each_group(), int(3 * batch.uniform(1)[0, 0])
