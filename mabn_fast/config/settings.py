@@ -179,7 +179,8 @@ class Process:
     seeds: tuple[int, ...] = option((), "Run once with each seed, into OUT/seed=N.", "process")
     grid: tuple[str, ...] = option(
         (),
-        "Run every combination, such as: method=erm,tent support=8,32. Runs share what they can.",
+        "Run every combination, such as: method=erm,tent support=8,32. An axis such as "
+        "coral:penalty=1,10 is for one method. Runs share what they can.",
         "process",
     )
     resume: bool = option(

@@ -60,7 +60,8 @@ def parse_study(argv: list[str] | None) -> Study:
 def _grid(asked: Values, flags: Values) -> Study:
     """A run is given only its own method's options, so that one which lacks an axis isn't repeated."""
     points, runs = grid_points(tuple(asked.get("grid", ())), tuple(asked.get("seeds", ()))), {}
-    if twice := [name for name in points[0] if name in flags]:
+    common = [name for name in points[0] if all(name in point for point in points)]
+    if twice := [name for name in common if name in flags]:
         raise UserError(f"{flag(twice[0])} is given on its own, and in --grid or --seeds too.")
     shared = {name: value for name, value in asked.items() if name not in ("grid", "seeds")}
     used: set[str] = set()
@@ -72,7 +73,7 @@ def _grid(asked: Values, flags: Values) -> Study:
         own = {name: value for name, value in own.items() if name not in unused}
         own["out"] = str(Path(asked["out"], folder)) if asked.get("out") else None
         runs[folder], used = resolve(own, stored=_resumed(own) or _reused(own)), used | point.keys()
-    if idle := [name for name in points[0] if name not in used]:
+    if idle := [name for name in common if name not in used]:
         raise UserError(f"--grid: {flag(idle[0])} is only for {', '.join(methods_with(idle[0]))}.")
     # With its paths made absolute, so that it resumes from any folder.
     first = next(iter(runs.values())).values()

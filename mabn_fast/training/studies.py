@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from mabn_fast.config.settings import Settings, Values
+from mabn_fast.data.dataset import some
 from mabn_fast.engine import World
 from mabn_fast.engine.precision import arithmetic
 from mabn_fast.errors import UserError
@@ -35,27 +36,43 @@ def run_study(study: Study) -> None:
         world.on_main(lambda: _check_folders(study, top, runs))
         display, data = Display(quiet=not world.is_main), OpenData()
         trained: dict[object, RunFolder] = {}
-        for settings, parent in runs:
+        failures: dict[str, list[str]] = {}
+
+        def execute(settings: Settings, parent: Path) -> None:
             recipe = joint_recipe(settings)
             with arithmetic(settings.training.precision):
                 trainer = Trainer(settings, world, display, data, trained.get(recipe))
                 world.on_main(partial(_record, study, top, parent))
                 trainer.execute()
             trained.setdefault(recipe, trainer.folder)
-            del trainer  # or its model would stay while the next one is made
-        if study.grid:
-            display.say(f"Compare the {len(runs)} runs with: mabn-fast report {top.path} --out REPORT")
+
+        for settings, parent in runs:
+            data.clean(settings.source, settings.scoring)  # a fault here would only recur in every run
+            try:
+                execute(settings, parent)
+            except UserError as error:
+                if not study.grid or world.size > 1:  # another process may not have met the error
+                    raise
+                display.say(f"{settings.process.out} failed: {error}")
+                failures.setdefault(str(error), []).append(str(settings.process.out))
+        finished = len(runs) - sum(map(len, failures.values()))
+        if study.grid and finished:
+            display.say(f"Compare the {finished} runs with: mabn-fast report {top.path} --out REPORT")
+        if failures:
+            causes = (f"{some(folders)}: {cause}" for cause, folders in failures.items())
+            raise UserError("\n".join([f"{len(runs) - finished} of {len(runs)} runs failed.", *causes]))
 
 
 def _each_run(study: Study, top: RunFolder) -> list[tuple[Settings, Path]]:
-    """Each with its key in `study.runs`. Those on the same data are together, so that it is opened once."""
-    by_data: dict[object, list[tuple[Settings, Path]]] = {}
+    """Each with its key in `study.runs`. Those on the same images are together, to read them once."""
+    by_data: dict[object, dict[object, list[tuple[Settings, Path]]]] = {}
     for folder, settings in study.runs.items():
         out = top.path / folder
         settings = settings.changed(out=str(out))
         for each in one_for_each_target(settings, out) if settings.source.all_targets else [settings]:
-            by_data.setdefault(each.source, []).append((each, folder))
-    return [each for own in by_data.values() for each in own]
+            how = each.scoring.splits, each.scoring.corruptions, each.scoring.severity
+            by_data.setdefault(each.source, {}).setdefault(how, []).append((each, folder))
+    return [each for scored in by_data.values() for own in scored.values() for each in own]
 
 
 def _check_folders(study: Study, top: RunFolder, runs: list[tuple[Settings, Path]]) -> None:

@@ -66,6 +66,14 @@ def test_a_grid_resumes_with_no_flags_and_grows(grid, trained, refusal, tmp_path
         mabn_fast.load(out)
 
 
+def test_a_run_that_fails_leaves_the_rest_of_its_grid_to_finish(images, trained, refusal, tmp_path):
+    message = refusal(shlex.join(tiny(images)), "--method erm --grid joint-lr=1e18,2e-3 --out", tmp_path)
+    assert (
+        "1 of 2 runs failed" in message and "joint-lr=1e%2B18: " in message and "Lower --joint-lr" in message
+    )
+    assert_same_run(tmp_path / "joint-lr=0.002", trained("--method erm"))
+
+
 def test_a_run_that_only_evaluates_shares_its_weights_and_keeps_its_own_settings(trained, tmp_path):
     source = shutil.copytree(trained("--method erm"), tmp_path / "erm")
     train(run := tmp_path / "adabn", "--reuse", source, "--method adabn --support 3")
@@ -110,9 +118,22 @@ def test_a_method_that_lacks_an_axis_runs_once_and_values_stay_inside_the_folder
     assert [each.all_options["penalty"] for each in study.runs.values()] == [None, 1, 10]
 
 
+def test_a_method_may_have_axes_of_its_own():
+    grid = "irm:penalty=5,6 method=irm,coral,d-sam penalty=1 d-sam:joint-steps=9"
+    study = parse_study(words("--data any --joint-steps 3 --seeds 0 --grid", grid))
+    assert {str(f): (s.all_options["penalty"], s.options.joint_steps) for f, s in study.runs.items()} == {
+        "penalty=5/method=irm/seed=0": (5, 3),
+        "penalty=6/method=irm/seed=0": (6, 3),
+        "method=coral/penalty=1/seed=0": (1, 3),
+        "method=d-sam/joint-steps=9/seed=0": (None, 9),
+    }
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
+        ("--grid method=erm,tent irm:penalty=1", "needs method=irm"),
+        ("--grid method=mabn,tent tent:ema=0.5", "--ema is only for mabn"),
         ("--grid method", "NAME=VALUE,VALUE"),
         ("--grid methd=erm", "Did you mean 'method'"),
         ("--grid method=erm,ern", "Unknown method 'ern'"),
