@@ -1,7 +1,7 @@
 """Building a method's model, and storing it with all that is needed to build it again."""
 
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,6 +38,15 @@ class Blueprint:
         values |= {name: None for name, about in abouts().items() if about.is_path and name in values}
         values["weights"] = weights.name if weights.is_absolute() else self.settings.training.weights
         return asdict(self) | {"settings": values}
+
+    @property
+    def serving(self) -> tuple[object, ...]:
+        """What decides a deployed model's sites, besides its weights. TENT's steps are only for scoring."""
+        settings = self.settings
+        if not settings.method.adapts_on:
+            return ()
+        options = replace(settings.options, tent=None, tent_lr=0)
+        return settings.training.method, settings.training.seed, options
 
     def build(self, pretrained: bool) -> Method:
         """On the CPU, in evaluation mode, with every parameter frozen: updates unfreeze their own."""
@@ -84,19 +93,24 @@ def _built(kind: type[Method], network: Network, task: Task, options: Any, backb
 def save_model(
     path: Path, method: Method, blueprint: Blueprint, history: dict[str, Any], like: Path | None = None
 ) -> None:
-    """If the file `like` holds the very same model, this is a hard link to it, which takes no space."""
-    if like and like.exists() and _holds(like, method, history):
-        with suppress(OSError):  # another file system, or one with no links
-            if like.parent != path.parent:
-                RunFolder(path.parent).write_blueprint(blueprint.to_store())
-            return path.hardlink_to(like.resolve())
+    """If the file `like` can stand for this one, this is a hard link to it, which takes no space."""
+    if like and like.exists():
+        (tensors, metadata), folder = load_tensors(like, "model"), RunFolder(path.parent)
+        # The final model is deployed without its folder, and so with the settings of the file's first run.
+        serves = (
+            path != folder.model or Blueprint.from_stored(metadata["blueprint"]).serving == blueprint.serving
+        )
+        if serves and metadata["history"].keys() == history.keys() and _holds(tensors, method):
+            with suppress(OSError):  # another file system, or one with no links
+                if like.parent != path.parent:
+                    folder.write_blueprint(blueprint.to_store())
+                return path.hardlink_to(like.resolve())
     save_tensors(path, method.state_dict(), "model", {"blueprint": blueprint.to_store(), "history": history})
 
 
-def _holds(path: Path, method: Method, history: dict[str, Any]) -> bool:
-    (tensors, metadata), own = load_tensors(path, "model"), method.state_dict()
-    same_names = metadata["history"].keys() == history.keys() and tensors.keys() == own.keys()
-    return same_names and all(torch.equal(tensors[name], own[name].cpu()) for name in own)
+def _holds(tensors: dict[str, torch.Tensor], method: Method) -> bool:
+    own = method.state_dict()
+    return tensors.keys() == own.keys() and all(torch.equal(tensors[name], own[name].cpu()) for name in own)
 
 
 def load_model(path: Path) -> tuple[Method, Blueprint]:

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from tiny_runs import TINY, assert_same_run, results_of, settings_of, tiny, train, words
+from tiny_runs import TINY, assert_identical, assert_same_run, results_of, settings_of, tiny, train, words
 
 import mabn_fast
 from mabn_fast import engine
@@ -74,12 +74,32 @@ def test_a_run_that_fails_leaves_the_rest_of_its_grid_to_finish(images, trained,
     assert_same_run(tmp_path / "joint-lr=0.002", trained("--method erm"))
 
 
+@pytest.mark.parametrize(
+    ("method", "flags", "linked", "support"),
+    [
+        ("erm", "--method adabn --support 3", False, 3),
+        ("mabn", "--inner-lr 0.1", False, 4),
+        ("mabn", "--tent frozen --tent-lr 0.1 --support-sizes 2", True, 4),
+    ],
+)
+def test_a_model_file_alone_adapts_as_its_run_does(images, trained, tmp_path, method, flags, linked, support):
+    train(run := tmp_path / "run", "--reuse", source := trained(f"--method {method}"), flags)
+    assert (run / "joint.safetensors").samefile(source / "joint.safetensors")
+    assert (run / "model.safetensors").samefile(source / "model.safetensors") == linked
+    (tmp_path / "alone").mkdir()
+    shutil.copy(run / "model.safetensors", tmp_path / "alone")
+    whole, alone = mabn_fast.load(run), mabn_fast.load(tmp_path / "alone")
+    own, files = settings_of(run)["method"], sorted(images.glob("sketch/*/*.png"))
+    assert alone.served.support == support
+    assert_identical(alone.adapt(files, method=own).tensors, whole.adapt(files, method=own).tensors)
+
+
 def test_a_run_that_only_evaluates_shares_its_weights_and_keeps_its_own_settings(trained, tmp_path):
     source = shutil.copytree(trained("--method erm"), tmp_path / "erm")
-    train(run := tmp_path / "adabn", "--reuse", source, "--method adabn --support 3")
+    train(run := tmp_path / "tent", "--reuse", source, "--method tent --support 3")
     assert all((run / name).samefile(source / name) for name in ("joint.safetensors", "model.safetensors"))
     shutil.rmtree(source)
-    assert (mabn_fast.load(run).served.training.method, mabn_fast.load(run).served.support) == ("adabn", 3)
+    assert mabn_fast.load(run).served.training.method == "tent"
     with mock.patch("pathlib.Path.hardlink_to", side_effect=OSError):
         train(tmp_path / "far", "--reuse", run)
     assert_same_run(tmp_path / "far", run)
