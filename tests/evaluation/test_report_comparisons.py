@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +51,33 @@ def test_the_tables_have_each_method_as_it_would_be_used(study, reported, tmp_pa
         r"tent (stream, sorted)$^\dagger$ & 25.0 $\pm$ 0.0",
     ]
     assert r"\caption{a\&b, test: scores (\%)." in latex
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_a_long_and_wide_latex_table_compiles_and_fits_its_page(write_run, reported, tmp_path):
+    for number in range(60):
+        scores = {f'{each} #$%&_{{}}\\^~<>|`[*"é': -0.5 for each in "abcdef"} | {"accuracy": 0.5}
+        write_run({"no_adapt": scores}, name="50%_&", method="erm", joint_lr=number + 1)
+    reported()
+    source = (
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{report}\end{document}"
+    )
+    (tmp_path / "out/paper.tex").write_text(source)
+    command = "pdflatex", "-halt-on-error", "paper.tex"
+    log = subprocess.run(command, cwd=tmp_path / "out", capture_output=True, check=True).stdout
+    assert b"Overfull" not in log and b"too large" not in log
+    assert (tmp_path / "out/report.tex").read_text().count("erm, joint-lr=") == 60
+
+
+def test_what_all_rows_of_a_latex_table_share_is_in_its_caption(write_run, reported, tmp_path):
+    write_run({"no_adapt": 0.9}, method="erm")
+    for method in "erm", "coral":
+        results = write_run({"no_adapt": 0.5}, method=method, corruptions=("fog",)) / "results.json"
+        results.write_text(results.read_text().replace('"test"', '"test_corrupted"'))
+    reported()
+    latex = (tmp_path / "out/report.tex").read_text()
+    assert re.findall(r"(.*) & [0-9]", latex) == ["erm", "erm", "coral"]
+    assert "{digits, test: " in latex and "{digits, test\\_corrupted, corruptions=fog, " in latex
 
 
 def test_a_name_stays_text_in_latex():

@@ -58,6 +58,8 @@ class Run:
         free = affecting("process", "rows") | _REPEAT_AND_PLACES
         choices = {name: value for name, value in self.settings.items() if name not in free}
         choices["val_domains"] = "held-out" if choices["val_domains"] else None
+        if not choices["corruptions"]:
+            choices |= dict.fromkeys(["corruptions", "severity", "corrupted_images"])
         # Each target and fold leaves another number of images, so equal epochs are unequal steps.
         if images := self.results.get("train_images"):
             implied = self._stored.steps_from_epochs(images)
@@ -73,8 +75,12 @@ class Run:
 class Group:
     """One experiment, over seeds, folds and targets."""
 
-    label: str
+    choices: list[str]  # NAME=VALUE, for the settings that vary in its study
     runs: list[Run]
+
+    @property
+    def label(self) -> str:
+        return ", ".join([self.settings["method"], *self.choices])
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -167,10 +173,10 @@ def _groups(runs: list[Run], notes: list[str]) -> list[Group]:
     varying = [name for name in names if len({run.choices[name] for run in runs if name in run.choices}) > 1]
     for own in alike.values():
         notes += _doubts(own)
-    return [Group(_label(own[0], varying), own) for own in alike.values()]
+    return [Group(_shown(own[0], varying), own) for own in alike.values()]
 
 
-def _label(run: Run, varying: list[str]) -> str:
+def _shown(run: Run, varying: list[str]) -> list[str]:
     method = run.settings["method"]
     usual = with_defaults(Settings.from_values({"method": method}).values())
     implied = {
@@ -178,7 +184,7 @@ def _label(run: Run, varying: list[str]) -> str:
         *(n for n, about in abouts().items() if about.per_method and run.choices.get(n) == usual[n]),
     }
     shown = [name for name in varying if name not in implied and run.choices.get(name) is not None]
-    return ", ".join([method, *(f"{name.replace('_', '-')}={_text(run.choices[name])}" for name in shown)])
+    return [f"{name.replace('_', '-')}={_text(run.choices[name])}" for name in shown]
 
 
 def _text(value: object) -> str:

@@ -2,12 +2,18 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mabn_fast.evaluation.reports.groups import Study
 from mabn_fast.evaluation.reports.summary import Line, by_split
 from mabn_fast.evaluation.reports.tables import columns_of, figure
 
-PREAMBLE = "% Needs \\usepackage{booktabs}. Names in scripts other than Latin need XeLaTeX or LuaLaTeX."
+PREAMBLE = (
+    "% Needs \\usepackage{booktabs,graphicx}. Names in other scripts than Latin need XeLaTeX or LuaLaTeX."
+)
+
+_MOST_ROWS = 36  # a float can't break across pages
+_SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 _SPECIAL = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
@@ -27,24 +33,33 @@ def latex_tables(study: Study, lines: list[Line]) -> Iterator[str]:
     """For each split, each of our methods as it would be used, and in any stream."""
     for split, own in by_split([line for line in lines if line.is_headline or line.is_stream]):
         title, columns = columns_of(study, own)
-        caption = escaped(f"{study.title}, {split}: {title}. Mean and sample deviation over seeds or folds.")
+        common = [each for each in own[0].group.choices if all(each in line.group.choices for line in own)]
+        caption = escaped(f"{', '.join([study.title, split, *common])}: {title}.")
+        caption += " Mean and sample deviation over seeds or folds."
         if any(line.sees_test_batch for line in own):
             caption += r" $\dagger$ Adapts on the very images that it predicts."
-        rows = [["Method", *map(escaped, columns.values())]]
+        rows = []
         for line in own:
-            name = escaped(line.label) + r"$^\dagger$" * line.sees_test_batch
+            group = replace(line.group, choices=[each for each in line.group.choices if each not in common])
+            name = escaped(replace(line, group=group).label) + r"$^\dagger$" * line.sees_test_batch
             cells = [
                 figure(line.cells[key], study.classifies) if key in line.cells else "" for key in columns
             ]
-            rows.append([name, *(cell.replace("±", r"$\pm$") for cell in cells)])
-        header, *body = (" & ".join(row) + r" \\" for row in rows)
-        yield "\n".join(
-            [
-                *(r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"),
-                *(rf"\begin{{tabular}}{{l{'r' * len(columns)}}}", r"\toprule", header, r"\midrule", *body),
-                *(r"\bottomrule", r"\end{tabular}", r"\end{table}"),
-            ]
-        )
+            rows.append([name, *(cell.replace("±", r"$\pm$").replace("-", "$-$") for cell in cells)])
+        for start in range(0, len(rows), _MOST_ROWS):
+            header = ["Method", *map(escaped, columns.values())]
+            yield _table("Continued. " * bool(start) + caption, [header, *rows[start : start + _MOST_ROWS]])
+
+
+def _table(caption: str, rows: list[list[str]]) -> str:
+    header, *body = (" & ".join(row) + r" \\" for row in rows)
+    return "\n".join(
+        [
+            *(r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", _SHRINK_TO_FIT),
+            *(rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\toprule", header, r"\midrule", *body),
+            *(r"\bottomrule", r"\end{tabular}}", r"\end{table}"),
+        ]
+    )
 
 
 def escaped(text: str) -> str:
