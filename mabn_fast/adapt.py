@@ -1,12 +1,13 @@
 """Adapt a model to one site, from a few of its unlabeled images."""
 
 import sys
+import warnings
 
 import tyro
 
 from mabn_fast.command import exit_status
 from mabn_fast.data.dataset import counted
-from mabn_fast.deploy.destination import check_destination, check_suffix
+from mabn_fast.deploy.destination import CHECKPOINTS, check_destination, check_suffix
 from mabn_fast.deploy.flags import PLAINLY, Reading
 from mabn_fast.deploy.listing import list_files
 from mabn_fast.deploy.predictions import adapt_to_files
@@ -35,7 +36,10 @@ def _adapt(
         method: adabn, tent, eata, sar, cotta or a run's own. It is applied whatever the advice.
         device: auto, cpu, cuda or cuda:N.
     """
-    check_suffix(out, ".safetensors")
+    if check_suffix(out, ".safetensors", tolerated=CHECKPOINTS) in CHECKPOINTS:
+        warnings.warn(
+            f"{out} will be a safetensors file: --site reads it, and torch.load doesn't.", stacklevel=1
+        )
     adapter = reading.load(model, device)
     files = [name for given in images for name in list_files(given, adapter.served.reader, reading)]
     check_destination(out, [*adapter.served.files, *images, *files])

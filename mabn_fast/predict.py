@@ -28,6 +28,7 @@ def _predict(
     out: str,
     site: str | None = None,
     each_site: bool = False,
+    details: bool = False,
     support: int | None = None,
     method: str | None = None,
     device: str = "auto",
@@ -38,9 +39,10 @@ def _predict(
     Args:
         model: The folder that train wrote, or a timm or transformers classifier's hub id or folder.
         images: Folders, image files, manifests, or .txt files with one path a line.
-        out: The .csv or .tsv file to write, with each image's class, its site and the runner-up class.
+        out: The .csv or .tsv file to write, with the columns path,prediction,confidence.
         site: A file that adapt wrote. Without it or --each-site, the model is unadapted.
-        each_site: Adapt each subfolder, or domain of a manifest, to itself.
+        each_site: Adapt each subfolder, or domain of a manifest, to itself. Implies --details.
+        details: Add the columns site,advice,runner_up,runner_up_confidence.
         support: With --each-site, the most images to adapt to. Default: a run's own --support, or 128.
         method: With --each-site, adabn, tent, eata, sar, cotta or a run's own, whatever the advice.
         device: auto, cpu, cuda or cuda:N.
@@ -65,7 +67,7 @@ def _predict(
     path = check_destination(out, [*served.files, site, *images, *files])
     with Progress(console=Console(stderr=True)) as progress:
         advance = partial(progress.advance, progress.add_task("Predicting", total=len(files)))
-        rows = predictions.write_predictions(adapter, groups, path, advance)
+        rows = predictions.write_predictions(adapter, groups, path, advance, details or each_site)
     print(f"Predicted {rows:,} of {counted(len(files), 'image')}. Wrote {out}", file=sys.stderr)
     return int(rows < len(files))
 

@@ -11,19 +11,20 @@ _OF_A_RUN = (
     *(*_MARKS_A_RUN, "results.json", "costs.json", "blueprint.json", ".lock", "*_pred.csv", "checkpoint-*"),
     *("model.safetensors", "joint.safetensors", "features.safetensors"),
 )
+CHECKPOINTS = ".pt", ".pth", ".ckpt", ".pkl", ".pickle"  # programs give these to any file of weights
 # Suffixes that promise a format. Any other, such as .tmp or .07, is only part of a name.
 _FORMATS = (
     *(".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".toml", ".xml", ".html", ".md", ".tex"),
     *(".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".docx", ".pdf", ".png", ".jpg", ".jpeg", ".svg"),
     *(".parquet", ".feather", ".arrow", ".db", ".sqlite", ".h5", ".hdf5", ".mat", ".rds", ".npy", ".npz"),
-    *(".pkl", ".pickle", ".pt", ".pth", ".ckpt", ".onnx", ".safetensors"),
+    *(*CHECKPOINTS, ".onnx", ".safetensors"),
     *(".gz", ".bz2", ".xz", ".zst", ".zip", ".tar"),
 )
 
 
-def check_suffix(out: str, *honoured: str) -> str:
+def check_suffix(out: str, *honoured: str, tolerated: tuple[str, ...] = ()) -> str:
     """Refuse a name that promises another format. Returns the suffix, in lower case."""
-    if (suffix := Path(out).suffix.lower()) in _FORMATS and suffix not in honoured:
+    if (suffix := Path(out).suffix.lower()) in _FORMATS and suffix not in honoured + tolerated:
         raise UserError(
             f"--out {out}: this command can't write {suffix}. End the name in {' or '.join(honoured)}."
         )

@@ -20,8 +20,8 @@ from mabn_fast.errors import UserError
 
 SUPPORT = 128  # for a model that brings no number of its own. More images take time, and add little
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
-# Programs may go by position, so a new column comes last.
-COLUMNS = "path", "prediction", "confidence", "site", "advice", "runner_up", "runner_up_confidence"
+COLUMNS = "path", "prediction", "confidence"  # programs unpack exactly these, so the others come on request
+DETAILS = "site", "advice", "runner_up", "runner_up_confidence"
 _MOST_DECODERS = 8  # each may hold a full-size photo
 
 
@@ -78,17 +78,18 @@ def write_predictions(
     groups: Iterable[SiteFiles],
     out: Path,
     advance: Callable[[int], None] = lambda _: None,
+    details: bool = False,
 ) -> int:
     """Returns the number of rows. An unreadable file has none, and is named on stderr."""
     written = 0
     with replacing(out, text=True) as file:
         writer = csv.writer(file, delimiter=SEPARATORS.get(out.suffix.lower(), ","))
-        writer.writerow(COLUMNS)
+        writer.writerow(COLUMNS + DETAILS * details)
         for group in groups:
             for names, images in readable_batches(adapter, group.files):
                 for name, (best, second) in zip(names, _best_two(adapter, images, group.site), strict=True):
                     path = as_text(name, prefix="./")  # still the path
-                    writer.writerow([path, *best, as_text(group.name), group.advice, *second])
+                    writer.writerow([path, *best, *[as_text(group.name), group.advice, *second] * details])
                 written += len(names)
                 advance(len(names))
         if not written:

@@ -27,7 +27,8 @@ def photos(sites, tmp_path, monkeypatch):
 def test_from_images_to_a_csv(adapter, trained, photos):
     (photos / "Thumbs.db").write_bytes(b"no image")
     assert command(adapt, trained(), photos, "--support", 9, "--out", "new/site.safetensors") == 0
-    assert command(predict, trained(), photos, "--site", "new/site.safetensors", "--out", "p.csv") == 0
+    how = "--site", "new/site.safetensors", "--details"
+    assert command(predict, trained(), photos, *how, "--out", "p.csv") == 0
     rows, files, site = read_rows("p.csv"), files_in(photos), adapter.adapt(photos, support=9)
     assert ",".join(rows[0]) == "path,prediction,confidence,site,advice,runner_up,runner_up_confidence"
     assert {(row["site"], row["advice"]) for row in rows} == {("new/site.safetensors", site.advice)}
@@ -44,7 +45,7 @@ def test_a_suffix_is_honoured_or_refused(trained, photos, tmp_path, capsys):
     for out in "p.csv", "p.TSV":
         assert command(predict, trained(), photos, "--out", out) == 0
     assert (tmp_path / "p.TSV").read_bytes() == (tmp_path / "p.csv").read_bytes().replace(b",", b"\t")
-    for module, out in (predict, "p.xlsx"), (predict, "p.csv.gz"), (predict, "p.json"), (adapt, "site.pt"):
+    for module, out in (predict, "p.xlsx"), (predict, "p.csv.gz"), (predict, "p.json"), (adapt, "site.json"):
         assert command(module, trained(), photos, "--out", out) == 2
         assert "can't write" in capsys.readouterr().err and not (tmp_path / out).exists()
 

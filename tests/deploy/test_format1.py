@@ -11,7 +11,7 @@ from simulated_sites import command, read_rows
 from torch.testing import assert_close
 
 import mabn_fast
-from mabn_fast import predict, report
+from mabn_fast import adapt, predict, report
 from mabn_fast.methods import METHODS
 
 
@@ -24,8 +24,15 @@ def _in_the_example(tmp_path, monkeypatch):
 def test_the_stored_run_and_site_give_the_stored_predictions():
     assert command(predict, "run", "images", "--site", "site.safetensors", "--out", "now.csv") == 0
     for now, then in zip(read_rows("now.csv"), read_rows("predictions.csv"), strict=True):
+        assert list(now) == list(then)
         assert (Path(now["path"]), now["prediction"]) == (Path(then["path"]), then["prediction"])
         assert float(now["confidence"]) == pytest.approx(float(then["confidence"]), abs=1e-4)
+
+
+def test_a_site_may_be_named_as_a_checkpoint(capsys):
+    assert command(adapt, "run", "images", "--out", "site.pt") == 0
+    assert "site.pt will be a safetensors file" in capsys.readouterr().err
+    assert command(predict, "run", "images", "--site", "site.pt", "--out", "now.csv") == 0
 
 
 def test_the_stored_run_adapts_as_it_did():
