@@ -26,6 +26,8 @@ _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".jp2", ".avif", ".heic", ".heif"),
 )
+# As a header gives them: RGB, grey with alpha, and RGBA of 16 bits, of which Pillow would keep the upper 8.
+_DEEP_PNG = b"\x10\x02", b"\x10\x04", b"\x10\x06"
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 # By EXIF orientation. Pillow's `exif_transpose` also writes the tags anew, and fails on any that is odd.
 _UPRIGHT = {
@@ -93,13 +95,15 @@ def _from_file(file: IO[bytes], channels: int, value_range: ValueRange) -> list[
         return _from_planes(planes, value_range)
     Image.init()
     with Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
-        if image.format != "PNG" or head[24:] != b"\x10\x02":
+        if image.format != "PNG" or head[24:] not in _DEEP_PNG:
             return [_from_pillow(image, value_range)]
-        _check_size(image)  # RGB of 16 bits, of which Pillow would keep the upper 8
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        _check_size(image)
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
         file.seek(0)
         values = imported("imagecodecs", "A 16-bit PNG file").png_decode(file.read())
-        return _from_planes(tiff.Planes(values.transpose(2, 0, 1)[:3], 16, orientation), value_range)
+        colour, alpha = np.split(values, [3 if values.shape[2] > 2 else 1], axis=2)
+        pixels = np.dstack([to_bytes(colour, value_range), (alpha >> 8).astype(np.uint8)])
+        return [_upright(_from_pillow(Image.fromarray(pixels), None), orientation)]
 
 
 def _from_planes(planes: tiff.Planes, value_range: ValueRange) -> list[Image.Image]:

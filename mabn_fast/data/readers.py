@@ -19,6 +19,7 @@ from mabn_fast.data.preprocessing import Preprocessing, Size, height_and_width
 from mabn_fast.errors import UnreadableImage
 
 CACHE_BYTES = 2_000_000_000
+_NAMED = 20  # unreadable images in one message
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,10 +83,18 @@ def cached_if_small(files: OnDisk) -> InMemory | OnDisk:
     pixels = images.numpy()
     chunk = 64  # images a task: enough to hide the pool's overhead, few enough to stop promptly
 
-    def decode(start: int) -> None:
+    def decode(start: int) -> list[str]:
+        faults = []
         for row in range(start, min(start + chunk, count)):
-            pixels[row] = files(row).numpy()
+            try:
+                pixels[row] = files(row).numpy()
+            except UnreadableImage as error:
+                faults.append(str(error))
+        return faults
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:  # Pillow decodes without the GIL
-        list(pool.map(decode, range(0, count, chunk)))
+        faults = [fault for own in pool.map(decode, range(0, count, chunk)) for fault in own]
+    if faults:  # together, or a survey with ten bad frames would take ten tries
+        more = [f"and {len(faults) - _NAMED:,} more"] * (len(faults) > _NAMED)
+        raise UnreadableImage("\n".join(faults[:_NAMED] + more))
     return InMemory(images, size)

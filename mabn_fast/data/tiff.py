@@ -1,6 +1,7 @@
 """TIFF as instruments and analysis programs write it: any depth, layout and number of channels."""
 
 import math
+import warnings
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,12 @@ def read_planes(file: IO[bytes], channels: int, most_pixels: int) -> Planes | No
             shape = " x ".join(map(str, source.shape))
             raise ValueError(f"{shape} is past the limit of {most_pixels:,} pixels")
         values = _channels_first(source.asarray(), axes)
+        if values.size < series.size:
+            warnings.warn(  # with no name in it, so that it is shown once
+                "Some TIFF files are stacks in depth or time, and only their first plane is read. "
+                "Project them first or, if the pages are channels, train with --channels.",
+                stacklevel=1,
+            )
         opaque = 1 if values.dtype.kind == "f" else 2**page.bitspersample - 1
         if has_alpha and (values[-1] == opaque).all():
             values = values[:-1]

@@ -52,8 +52,10 @@ class RunReader(Reader):
             raise UserError(
                 f"A tensor of images is [N, {channels}, H, W], but one image is {list(image.shape)}."
             )
+        if image.dtype == torch.uint16:  # as a TIFF reader gives them
+            image = torch.from_numpy(to_bytes(image.numpy(force=True), self.value_range))
         if image.dtype != torch.uint8 and not image.is_floating_point():
-            raise UserError(f"A tensor of images is uint8 or floating point, not {image.dtype}.")
+            raise UserError(f"A tensor of images is uint8, uint16 or floating point, not {image.dtype}.")
         pixels = finite(to_float(image.detach().to("cpu", copy=True)))
         if not self.preprocessing.comes_normalised:
             _check_range(*map(float, pixels.aminmax()))

@@ -120,9 +120,10 @@ def test_past_the_cap_images_are_read_on_demand_and_are_the_same(root, monkeypat
         list(row_batches(lazy, [torch.arange(18)], workers=1, pin=False))
 
 
-def test_a_small_set_reports_an_unreadable_image_when_opened(root):
-    (root / "south/NA/1.png").write_text("damaged")
-    with pytest.raises(UserError, match=r"south/NA/1\.png"):
+def test_a_small_set_reports_its_unreadable_images_when_opened(root):
+    for domain in "north", "south":
+        (root / domain / "NA/1.png").write_text("damaged")
+    with pytest.raises(UserError, match=r"north/NA/1\.png.*\n.*south/NA/1\.png"):
         opened(root)
 
 

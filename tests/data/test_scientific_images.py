@@ -45,6 +45,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Some TIFF files are stacks")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("channels", [2, 3, 4, 6])
 def test_every_channel_is_read_or_the_count_is_refused(layout, channels):
@@ -79,10 +80,20 @@ def test_true_alpha_is_transparency():
     assert np.array_equal(read_image(file.getvalue(), SHAPE), np.where(opaque[..., 3], BYTES[:3], 255))
 
 
+@pytest.mark.filterwarnings("error")
 def test_plain_pages_are_frames_unless_the_model_has_as_many_channels():
     file = tiff(BYTES[:5], **GREY, metadata=None)
-    assert np.array_equal(read_image(file, SHAPE), BYTES[[0, 0, 0]])
+    with pytest.warns(UserWarning, match="only their first plane"):
+        assert np.array_equal(read_image(file, SHAPE), BYTES[[0, 0, 0]])
     assert np.array_equal(read_image(file, SHAPE, 5), BYTES[:5])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_12_bits_beside_alpha_in_a_png(channels):
+    alpha = BYTES[5] > 99
+    values = np.dstack([np.rint(last(BYTES[:channels]) * (4095 / 255)), alpha * 65535]).astype(np.uint16, "C")
+    image = read_image(bytes(imagecodecs.png_encode(values)), SHAPE, channels, (0, 4095))
+    assert np.array_equal(image, np.where(alpha, BYTES[:channels], 255))
 
 
 @pytest.mark.parametrize("save", [tiff, imagecodecs.png_encode])

@@ -62,5 +62,6 @@ def test_five_channels_of_12_bits(images, tmp_path, refusal):
     adapter = mabn_fast.load(run, "cpu")
     expected = adapter.folded()((torch.tensor(planes)[None] / 255 - 0.449) / 0.226)
     torch.testing.assert_close(adapter.outputs(copy), expected)
+    torch.testing.assert_close(adapter.outputs(tifffile.imread(copy)), expected)
     tifffile.imwrite(copy, planes.astype(np.uint16) * 64)
     torch.testing.assert_close(mabn_fast.load(run, "cpu", value_range=(0, 16320)).outputs(copy), expected)
