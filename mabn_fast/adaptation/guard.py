@@ -7,17 +7,18 @@ appearance that it doesn't cope with is about level. A lopsided mix of classes a
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mabn_fast.adaptation.blend import blended
+from mabn_fast.adaptation.logits import logits_of
 from mabn_fast.adaptation.moments import Moments
 from mabn_fast.adaptation.outcome import Advice
-from mabn_fast.adaptation.screening import Screening, mostly_one_scene
+from mabn_fast.adaptation.screening import FEWEST, Screening, commonest_scene
 from mabn_fast.nn.norms import Columns, Norms
 
-FEWEST = 8  # with fewer, a gap can't be told from sampling noise
 KEPT = 32
 PROBED = 12  # or a third of the images, if that is more: so a look at them costs a third of a pass
 NEGLIGIBLE = 0.25  # stored deviations. Clean photos are 0.2 from a pretrained ResNet's statistics
@@ -26,6 +27,7 @@ GROSS = 0.4  # there too. One class of clean photos gives 0.15 to 0.3, so beyond
 PEAK = 1.25  # the last quarter's gap over the largest before it. One class gives 1.4 to 2.3
 SURVIVING = 0.85  # the same, with the early half corrected. Shifts leave up to 0.8, and a class over 0.9
 CLASS_SHARE = 0.25  # of the variance between images. A class accounts for more, and a chance mix for less
+RECURRING = 0.25  # of the images. A rarer scene moves the statistics too little to be erased
 
 
 def advise(
@@ -67,7 +69,10 @@ class Guard:
         """The images of the sample that have the first one's shape, as a batch."""
         return self.prepare(torch.stack([x for x in self._sample if x.shape == self._sample[0].shape]))
 
-    def verdict(self, fewest: int = FEWEST, trained: bool = False) -> tuple[Advice, str]:
+    def verdict(
+        self, fewest: int = FEWEST, trained: bool = False, table: Tensor | None = None
+    ) -> tuple[Advice, str]:
+        """`table` is the adaptation in question, where it is known."""
         if objection := self.screening.objection(fewest):
             return "unusable", objection
         count = self.screening.passed
@@ -87,9 +92,30 @@ class Guard:
             return "unusable", "The images' difference arises in the last layers, as a single class's does."
         if early < UNSHIFTED:
             return "unneeded", "To the model's early layers, these images look like its training images."
-        if not trained and mostly_one_scene(self.alike()):  # centring on it would erase its class
-            return "unusable", "Most of these images show one unchanging scene, as empty frames do."
+        if not trained and (objection := _empty_frames(self.norms, self.alike(), table)):
+            return "unusable", objection
         return "use", f"{measured}, and its early layers {early:.2f}."
+
+
+@torch.no_grad()
+def _empty_frames(norms: Norms, images: Tensor, table: Tensor | None) -> str | None:
+    """Centring on a scene that recurs can erase what marks its class, and so change every frame of it."""
+    scene = commonest_scene(images)
+    if len(scene) > max(len(images) / 2, 1):
+        return "Most of these images show one unchanging scene, as empty frames do."
+    if table is None or len(scene) < max(RECURRING * len(images), 2):
+        return None
+    before = _sureness(norms.model(scene))
+    with norms.lend(norms.columns(table[None], None)):
+        if _sureness(norms.model(scene)) < 0.99 * before:
+            return "Adapting would make the model less sure of a scene that recurs, as empty frames do."
+    return None
+
+
+def _sureness(outputs: Any) -> float:
+    """The mean probability of the images' likeliest class. 0 for a model that is no classifier."""
+    logits = logits_of(outputs)
+    return 0 if logits is None or logits.dim() != 2 else float(logits.float().softmax(1).mean(0).max())
 
 
 def _is_one_class(norms: Norms, batches: Sequence[Tensor], unadapted: Mapping[int, Moments]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mabn_fast.adaptation.guard import FEWEST
+from mabn_fast.adaptation.screening import FEWEST
 
 
 def logits_of(outputs: Any) -> Tensor | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+FEWEST = 8  # with fewer, a gap can't be told from sampling noise
 SIDE = 16  # of a thumbnail, in which a sensor's noise averages out and a scene remains
 REMEMBERED = 64  # the latest images, whose copies are recognised
 BLANK = 1e-4  # deviation over magnitude: rounding, far below one grey level of 256
@@ -60,17 +61,17 @@ class Screening:
         return None
 
 
-def mostly_one_scene(images: Tensor) -> bool:
-    """Whether over half of a batch of pictures are alike but for light and noise, as empty frames are.
+def commonest_scene(images: Tensor) -> Tensor:
+    """The largest set of a batch's pictures that are alike but for light and noise, as empty frames are.
 
     Only pictures: signals and volumes are often aligned, and so alike, whatever their class.
     """
     if images.dim() != 4:
-        return False
+        return images[:0]
     thumbnails = _thumbnails(images)
     patterns = functional.normalize((thumbnails - thumbnails.mean((2, 3), keepdim=True)).flatten(1))
-    most = int((patterns @ patterns.T > SAME_SCENE).sum(1).max())
-    return most > max(len(images) / 2, 1)
+    alike = patterns @ patterns.T > SAME_SCENE
+    return images[alike[alike.sum(1).argmax()].to(images.device)]
 
 
 def _thumbnails(images: Tensor) -> Tensor:

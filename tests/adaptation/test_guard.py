@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from mabn_fast.adaptation import default
 from mabn_fast.adaptation.guard import PROBED, advise
 from mabn_fast.nn.norms import Norms
 
@@ -14,6 +15,13 @@ NO_NORMS = Norms.every(nn.Identity())
 def scenes(count, size=32):
     """Smooth, and each with mean 0 and variance 1 in every channel."""
     return functional.instance_norm(torch.randn(count, 3, size, size).cumsum(2).cumsum(3))
+
+
+def frames(empty):
+    """32, of which the empty ones differ in light and in noise, so that none is a copy."""
+    images, light = scenes(32), torch.linspace(0.6, 1.4, empty).view(-1, 1, 1, 1)
+    images[:empty] = light * (scenes(1) + 0.2 * torch.randn(empty, 3, 32, 32)) + 0.2 * light
+    return images
 
 
 class Gaps(nn.ModuleList):
@@ -49,13 +57,22 @@ def test_advice_follows_the_gaps_depth(quarters, advice, if_trained):
 
 @pytest.mark.parametrize(("empty", "advice"), [(0, "use"), (16, "use"), (17, "unusable"), (32, "unusable")])
 def test_a_site_of_mostly_empty_frames_is_left_alone(empty, advice):
-    """They differ in light and in noise, so none is a copy."""
-    norms, images = Norms.every(Gaps([0.5] * 8)), scenes(32)
-    light = torch.linspace(0.6, 1.4, empty).view(-1, 1, 1, 1)
-    images[:empty] = light * (scenes(1) + 0.2 * torch.randn(empty, 3, 32, 32)) + 0.2 * light
+    norms, images = Norms.every(Gaps([0.5] * 8)), frames(empty)
     verdict, reason = advise(norms, [images])
     assert verdict == advice and ("empty frames" in reason) == (advice == "unusable")
     assert advise(norms, [images], trained=True)[0] == "use"
+
+
+@pytest.mark.parametrize(
+    ("empty", "limit", "advice"), [(8, 0.5, "unusable"), (8, 1.5, "use"), (7, 0.5, "use")]
+)
+def test_adapting_may_not_unsettle_the_class_of_empty_frames(empty, limit, advice):
+    """The classes are brighter and darker than `limit`. Adapting takes a brightness of 2 to about 0."""
+    head = nn.Linear(3, 2)
+    head.load_state_dict({"weight": torch.tensor([[1 / 3] * 3, [0] * 3]), "bias": torch.tensor([0, limit])})
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head).eval()
+    _, given, reason = default.adapt(Norms.every(model), [frames(empty) + 2])
+    assert given == advice and ("less sure" in reason) == (advice == "unusable")
 
 
 def test_a_rise_within_the_images_own_variety_is_no_single_class():
