@@ -170,8 +170,10 @@ def test_the_number_of_threads_changes_nothing(kind):
     try:
         for threads in 1, 5:
             torch.set_num_threads(threads)
-            y, sums, mask = *map(last.new_result, inputs[:2]), torch.empty(5 * 21 * 22, weight[0] // 8).byte()
-            last.fill(y, *inputs[:2], None, relu._replace(sums=sums, mask=mask))
+            y, sums, mask = *map(last.new_result, inputs[:2]), torch.zeros(5 * 21 * 22, weight[0] // 8).byte()
+            last.fill(
+                y, *inputs[:2], None, relu._replace(sums=sums, mask=mask if last.writes_masks else None)
+            )
             results.append([y, sums, mask, *three_results(kernels, *inputs)[: 2 if kind is Direct else 3]])
     finally:
         torch.set_num_threads(before)
