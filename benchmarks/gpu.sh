@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # Builds, tests and benchmarks on a bare, offline GPU machine within 8 minutes.
 #
-#   benchmarks/gpu.sh [--cpu] [--no-build] [FOLDER]
+#   [STAGES="name ..."] benchmarks/gpu.sh [--cpu] [--no-build] [FOLDER]
 #
-# The most important stages come first. Each adds a line to FOLDER/summary.md (runs/gpu by default)
-# and leaves its log and its table of ratios beside it, so a run that is cut short keeps its results.
+# The tests run side by side, and then the benchmarks one at a time, the most important first. Each stage adds
+# a line to FOLDER/summary.md (runs/gpu by default) and leaves its log and its table of ratios beside it, so a
+# run that is cut short keeps its results. STAGES chooses among them.
 # --cpu rehearses the same stages with no GPU, at tiny sizes and with ten times the time.
 # --no-build keeps the libraries that are in mabn_fast/kernels. One build serves every supported torch.
 #
 # Needs python with torch, Triton, numpy and setuptools, and cmake, g++ and nvcc. Stages that need more
-# (pytest, hypothesis, torchvision, safetensors, rich) are skipped without it, and say so.
+# (pytest, hypothesis, torchvision, safetensors, rich, tyro) are skipped without it, and say so.
 # Exits with status 1 if a stage failed or ran out of time.
 set -uo pipefail
 
@@ -27,7 +28,7 @@ root=$(realpath "$(dirname "$0")/..")
 out=$(realpath -m "${1-$root/runs/gpu}")
 mkdir -p "$out" && cd "$root" || exit 2
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 MABN_FAST_TEST_HUGE=1 HF_HUB_OFFLINE=1
-deadline=$((470 * patience)) status=0
+deadline=$((470 * patience)) status=0 checks=()
 
 # Prints those of the named modules that are not installed.
 missing() {
@@ -37,6 +38,7 @@ missing() {
 # stage NAME SECONDS "MODULES" COMMAND...
 stage() {
   local name=$1 limit=$(($2 * patience)) start=$SECONDS absent verdict
+  [[ " ${STAGES-$name} " == *" $name "* ]] || return 0
   absent=$(missing $3)
   shift 3
   ((limit > deadline - start)) && limit=$((deadline - start))
@@ -56,6 +58,18 @@ stage() {
   echo "- $name: $verdict" | tee -a "$out/summary.md"
 }
 
+# [needs=MODULES] check NAME WORKERS TESTS...   In the background.
+check() {
+  local workers=()
+  [[ $device == cpu || $(missing xdist) ]] || workers=(-n "$2" -p no:benchmark)
+  (
+    stage "$1" 150 "pytest hypothesis safetensors ${needs-}" \
+      env OMP_NUM_THREADS=1 python -m pytest -q "${workers[@]}" "${@:3}"
+    exit $status
+  ) &
+  checks+=($!)
+}
+
 # [needs=MODULES] measure NAME SECONDS TESTS...
 measure() {
   local table=$out/$1.md
@@ -69,30 +83,26 @@ if [[ $device == cuda ]] && ! python -c 'import sys, torch; sys.exit(not torch.c
   echo "torch sees no GPU; --cpu rehearses without one" >&2
   exit 2
 fi
-# Most of the tests' time is Triton compiling, which many cores shorten.
-workers=()
-[[ $device == cpu || $(missing xdist) ]] || workers=(-n 8)
-tests=(env OMP_NUM_THREADS=2 python -m pytest -q "${workers[@]}")
 
 echo "# $device, $(date -u '+%F %R') UTC" >"$out/summary.md"
 if [[ $device == cuda ]]; then
   export CUDAARCHS=${CUDAARCHS:-native} # several times quicker than a build for every card
-  # Triton needs no build, so its tests take the cores that the build leaves idle, and fill its cache.
-  (stage triton-tests 100 "pytest hypothesis safetensors" "${tests[@]}" tests/kernels -k gpu_triton; exit $status) &
+  check triton-tests 6 tests/kernels/test_{primitives,gpu_runtime}.py -k gpu_triton # it needs no build
 fi
 ((builds)) && stage build 180 "torch setuptools" python setup.py build_ext --inplace
-[[ $device == cpu ]] || wait $! || status=1
-stage info 45 torch python -m mabn_fast.info
-measure bandwidth 40 benchmarks/test_kernels.py -k "bandwidth and native"
-stage kernel-tests 90 "pytest hypothesis safetensors" "${tests[@]}" tests/kernels -k "$kernels"
-stage graph-tests 60 "pytest hypothesis safetensors" "${tests[@]}" tests/engine/test_graphs.py
+check kernel-tests 2 tests/kernels/test_{primitives,gpu_runtime}.py -k "$kernels"
+check layer-tests 4 tests/functional tests/nn/test_{affine,layers,norms}.py -k "$layers"
+check graph-tests 1 tests/engine/test_{graphs,world}.py -k "$device or graph_is_not_freed"
+[[ $device == cpu ]] || needs="torchvision rich tyro" check method-tests 3 tests/training/test_on_a_gpu.py
+stage info 60 torch python -m mabn_fast.info
+for pid in "${checks[@]}"; do wait "$pid" || status=1; done
+
 measure meta-step 100 benchmarks/test_meta_step.py
+measure kernels 90 benchmarks/test_kernels.py -k "not compiled"
+measure drop-in 90 benchmarks/test_{host,many_domains,invarnorm_step,mixed_precision}.py -k "not compiled"
 needs=rich measure train 120 benchmarks/test_train.py
+measure compiled 180 benchmarks/test_{mixed_precision,kernels}.py -k "compiled and not triton"
+measure models 180 benchmarks/test_models.py
 measure cpu-threads 75 benchmarks/test_threads.py
-measure bn-add-relu 60 benchmarks/test_kernels.py -k eager
-[[ $device == cpu ]] || measure triton-bandwidth 60 benchmarks/test_kernels.py -k "bandwidth and triton"
-stage layer-tests 120 "pytest hypothesis safetensors" "${tests[@]}" tests/functional -k "$layers"
-measure models 180 benchmarks/test_host.py benchmarks/test_many_domains.py benchmarks/test_models.py
-measure compiled 180 benchmarks/test_kernels.py -k compiled
 echo "Results are in $out"
 exit $status
