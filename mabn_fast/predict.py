@@ -1,6 +1,8 @@
 """Predict any number of images, into a CSV file."""
 
+import os
 import sys
+import warnings
 from collections.abc import Iterable
 from functools import partial
 
@@ -60,6 +62,10 @@ def _predict(
     if each_site:
         sites = [item for given in images for item in list_sites(given, served.reader, reading).items()]
         files = [name for _, names in sites for name in names]
+        if {os.path.basename(name) for name, _ in sites} <= set(adapter.classes):
+            warnings.warn(
+                "The sites are named as classes. Adapting to a single class does harm.", stacklevel=1
+            )
         groups = predictions.each_site(adapter, sites, support, method)
     else:
         files = [name for given in images for name in list_files(given, served.reader, reading)]

@@ -1,4 +1,4 @@
-"""Each walk-through's snippets run as written, on simulated files. Only training is made smaller."""
+"""The manual's snippets run as written, on simulated files, and its links hold. Models are made smaller."""
 
 import csv
 import json
@@ -14,7 +14,8 @@ import torch
 from PIL import Image
 from torchvision import models
 
-PAGES = Path(__file__).parents[1] / "docs" / "walk-throughs"
+ROOT = Path(__file__).parents[1]
+PAGES = ROOT / "docs" / "walk-throughs"
 SMALLER = shlex.split(
     "--backbone small --weights none --image-size 16 --joint-steps 2 --meta-steps 1 --batch-size 8 "
     "--support 4 --query 4 --meta-batch 1 --validations 1 --refresh-batches 1 --workers 0 --device cpu"
@@ -26,16 +27,24 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def snippets(page):
+    return re.findall(r"```(\w+)\n(.*?)```", (PAGES / page).read_text("utf-8"), re.DOTALL)
+
+
 def follow(page):
-    """Returns the names that its Python defines."""
-    names = {}
-    for kind, text in re.findall(r"```(\w+)\n(.*?)```", (PAGES / page).read_text("utf-8"), re.DOTALL):
+    return run(snippets(page))
+
+
+def run(blocks, **names):
+    """Returns the names that their Python defines."""
+    for kind, text in blocks:
         if kind == "python":
             exec(text, names)
         elif kind == "toml":
             Path("survey.toml").write_text(text)
         elif kind == "sh":
-            for program, command, *words in map(shlex.split, text.replace("\\\n", "").splitlines()):
+            for line in filter(None, text.replace("\\\n", "").splitlines()):
+                program, command, *words = shlex.split(line, comments=True)
                 assert program == "mabn-fast"
                 assert import_module(f"mabn_fast.{command}").main(words + SMALLER * (command == "train")) == 0
     return names
@@ -104,3 +113,37 @@ def test_study(monkeypatch):
     assert {row["split"] for row in rows_of("tuning/report.csv")} == {"val"}
     rows = [row for row in rows_of("report/report.csv") if row["source"] == "ours"]
     assert len({row["group"] for row in rows}) == 4 and {row["runs"] for row in rows} == {"2"}
+
+
+def test_the_readme_and_the_commands_page():
+    write(Path("ROOT"), ("photo", "sketch"), ("dog", "horse"))
+    write(Path("cameras"), ("marsh", "pass"))
+    for name, folder in {"photos": "cameras", "labelled": "ROOT"}.items():
+        Path(name).symlink_to(folder)
+    blocks = snippets(ROOT / "README.md") + snippets(ROOT / "docs" / "deployment.md")
+    # Tested elsewhere: the scripts, a hub model and ONNX.
+    blocks = [
+        (kind, re.sub(r"timm/resnet50\S+|runs/demo", "runs/mine", text).replace(".onnx", ".pt"))
+        for kind, text in sorted(blocks, key=lambda block: "mabn-fast train" not in block[1])
+        if "scripts/" not in text and "onnxruntime" not in text
+    ]
+    model = torch.nn.Sequential(torch.nn.BatchNorm2d(3))
+    images = 3 + torch.nn.functional.interpolate(torch.randn(32, 3, 4, 4), 16)
+    page = run(blocks, model=model, unlabeled_images=images)
+    assert abs(page["adapted"](images).mean()) < 1
+    assert len(rows_of("predictions.csv")) == 6 and Path("model.pt").exists()
+    assert json.loads(Path("scores.json").read_bytes())["sites"].keys() == {"photo", "sketch"}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in ROOT / "README.md", *ROOT.glob("docs/**/*.md"):
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            text = target.read_text("utf-8") if anchor and target.exists() else ""
+            headings = [re.sub(r"[^\w -]", "", each).lower() for each in re.findall(r"(?m)^#+ (.*)", text)]
+            if not target.exists() or (
+                anchor and anchor not in [each.replace(" ", "-") for each in headings]
+            ):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from mabn_fast.errors import UserError
@@ -15,7 +16,8 @@ CHECKPOINTS = ".pt", ".pth", ".ckpt", ".pkl", ".pickle"  # programs give these t
 # Suffixes that promise a format. Any other, such as .tmp or .07, is only part of a name.
 _FORMATS = (
     *(".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".toml", ".xml", ".html", ".md", ".tex"),
-    *(".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".docx", ".pdf", ".png", ".jpg", ".jpeg", ".svg"),
+    *(".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".docx", ".pdf", ".geojson", ".sav", ".dta"),
+    *(".png", ".jpg", ".jpeg", ".tif", ".tiff", ".gif", ".bmp", ".webp", ".svg"),
     *(".parquet", ".feather", ".arrow", ".db", ".sqlite", ".h5", ".hdf5", ".mat", ".rds", ".npy", ".npz"),
     *(*CHECKPOINTS, ".onnx", ".safetensors"),
     *(".gz", ".bz2", ".xz", ".zst", ".zip", ".tar"),
@@ -35,6 +37,11 @@ def check_destination(out: str | Path, inputs: Iterable[str | Path | None] = ())
     """Refuse a folder, one of `inputs`, and the files that any run keeps."""
     path = Path(out).expanduser()
     real = Path(os.path.realpath(path))
+    try:
+        with suppress(FileNotFoundError):
+            real.stat()
+    except OSError as error:  # such as a name that is too long. Better now than after the work
+        raise UserError(f"Can't write {path}: {error.strerror}.") from None
     if os.path.isdir(real):
         raise UserError(f"{path} is a folder. Name a file to write.")
     in_a_run = any(os.path.exists(real.with_name(name)) for name in _MARKS_A_RUN)

@@ -51,6 +51,12 @@ def test_an_odd_site_loses_no_other(trained, cameras, capsys):
     assert read_rows("plain.csv")[0] == rows[0] | {"site": "", "advice": ""}
 
 
+@pytest.mark.parametrize(("folder", "is_warned"), [("cameras", False), ("cameras/new", True)])
+def test_class_folders_taken_for_sites_get_a_warning(trained, cameras, capsys, folder, is_warned):
+    assert command(predict, trained(), folder, "--each-site", "--out", "p.csv") == 0
+    assert ("named as classes" in capsys.readouterr().err) == is_warned
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_work_and_memory_are_those_of_one_site_at_a_time(adapter, sites, tmp_path, monkeypatch):
     reader, read, held = type(adapter.served.reader), [], []

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import onnxruntime
 import pytest
@@ -12,12 +14,14 @@ import mabn_fast
 from mabn_fast import export, predict
 from mabn_fast.models.network import build_model
 
+PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
+
 
 def as_recorded(files, preprocessing):
     return prepared(files, *(preprocessing[name] for name in ("size", "mean", "std")))
 
 
-def test_onnx_agrees_with_predict(trained, sites, site_file, tmp_path):
+def test_onnx_agrees_with_predict(trained, sites, site_file, tmp_path, monkeypatch, capsys):
     assert command(export, trained(), "--site", site_file, "--out", tmp_path / "model.onnx") == 0
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
     content = (tmp_path / "model.onnx").read_bytes()
@@ -36,6 +40,11 @@ def test_onnx_agrees_with_predict(trained, sites, site_file, tmp_path):
             row["prediction"].lstrip("'") for row in some
         ]
         assert_close(confidences, torch.tensor([float(row["confidence"]) for row in some]))
+
+    monkeypatch.chdir(tmp_path)
+    Path("photos").symlink_to(Path(rows[0]["path"]).parent)
+    exec(re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[-1], {})
+    assert capsys.readouterr().out.splitlines()[-1] == rows[0]["prediction"].lstrip("'")
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,12 @@ def test_mistakes(trained, cameras, capsys, arguments, message):
     assert message in capsys.readouterr().err and not list(Path().glob("s.*"))
 
 
+def test_a_name_too_long_for_its_pictures_is_refused_before_any_work(trained, cameras, capsys):
+    assert command(score, trained(), cameras, "--out", out := "x" * 250 + ".json") == 2
+    printed = capsys.readouterr()
+    assert "too long" in printed.err and not printed.out and not Path(out).exists()
+
+
 def test_a_label_may_be_a_synonym_that_only_one_class_has():
     spellings = _Spellings(["tench, Tinca tinca", "maillot", "maillot, tank suit", "NA", "na"])
     labels = "Tinca_tinca", "maillot", "Maillot", "na", "Na"
