@@ -1,5 +1,6 @@
 """What the tests of the methods share: float64 batches, stock networks, and the engine's step."""
 
+from collections import OrderedDict
 from copy import deepcopy
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from mabn_fast.methods.base import Task
 from mabn_fast.models.network import Network
 
 CLASSES, SOURCES = 3, 4
+SGD = {"optimizer": "sgd", "weight_decay": 0.01, "joint_steps": 4}  # Adam would hide a wrong scale
 
 
 @dataclass
@@ -79,6 +81,24 @@ def narrow_resnet(outputs=CLASSES):
     )
 
 
+def staged_resnet():
+    """Stages of two, one, one and one block."""
+
+    def halving(width):
+        shortcut = nn.Sequential(nn.Conv2d(width - 1, width, 1, 2), nn.BatchNorm2d(width))
+        return nn.Sequential(BasicBlock(width - 1, width, 2, shortcut))
+
+    stages = {"layer1": nn.Sequential(BasicBlock(3, 3), BasicBlock(3, 3))}
+    stages |= {f"layer{number}": halving(number + 2) for number in (2, 3, 4)}
+    return nn.Sequential(
+        OrderedDict(stages, pool=nn.AdaptiveAvgPool2d(1), flat=nn.Flatten(), fc=nn.Linear(6, 3))
+    )
+
+
+def block_outputs(backbone, x):
+    return [(x := block(x)) for stage in list(backbone)[:4] for block in stage]
+
+
 def norms(model):
     return [module for module in model.modules() if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d)]
 
@@ -126,6 +146,22 @@ def stepper(method, updates, micro_batch=None):
     return lambda *batches: step([batch.tensors for batch in batches])
 
 
+def side_by_side(method, updates, literal_step, domains=((3, 0, 2), (2, 1, 3), (1, 3, 0)), **shape):
+    """Both sides draw the same dropout masks."""
+    step = stepper(method, updates)
+    for number, own in enumerate(domains):
+        batches = [draw(own, **shape) for _ in updates]
+        torch.manual_seed(number)
+        ours = step(*batches)
+        torch.manual_seed(number)
+        assert_close(ours, literal_step(*batches))
+    method.eval()
+
+
+def sgd(parameters, rate=0.05, decay=0.01):
+    return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay)
+
+
 def descend(optimizer, loss, parameters=None):
     optimizer.zero_grad()
     loss.backward(inputs=parameters)
@@ -149,3 +185,7 @@ def changed(model, before):
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-10)
+
+
+def assert_same_parameters(ours, theirs):
+    assert_close(dict(ours.named_parameters()), dict(theirs.named_parameters()))
