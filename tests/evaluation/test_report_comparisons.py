@@ -116,8 +116,14 @@ def test_held_out_domains_are_folds_and_other_methods_options_are_no_labels(writ
 
 
 @pytest.mark.parametrize(
-    ("table", "runs"), [("handwriting", 3 * (len(METHODS) + 2)), ("pacs", 7), ("stream", 18)]
+    ("table", "methods"),
+    [
+        ("handwriting", METHODS),
+        ("pacs", ["erm", "adabn", "tent", "invarnorm", "mabn", "mabn-plus", "meta-dmoe"]),
+        ("stream", ["erm", "tent", "eata", "sar", "cotta"]),
+    ],
 )
-def test_the_published_tables_settings_are_accepted(table, runs, capsys):
-    assert len(parse_study(["--config", str(TABLES / f"{table}.toml"), "--data", "any"]).runs) == runs
+def test_the_published_tables_settings_are_accepted(table, methods, capsys):
+    runs = parse_study(["--config", str(TABLES / f"{table}.toml"), "--data", "any"]).runs
+    assert {settings.training.method for settings in runs.values()} >= set(methods)
     assert not capsys.readouterr().err

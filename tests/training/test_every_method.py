@@ -1,4 +1,4 @@
-"""Every method through the command: the rows that it reports, and its real steps as graphs."""
+"""Every method through the command: the rows that it reports, and its real steps as graphs and resumed."""
 
 import gc
 import shlex
@@ -54,17 +54,27 @@ def test_results_have_the_methods_rows(trained, method):
 
 
 @pytest.mark.parametrize("flags", [*METHODS, *VARIANTS])
-def test_replays_equal_eager_steps(images, trained, tmp_path, tmp_path_factory, flags):
-    eager = trained(f"--method {flags}")
+def test_replayed_and_resumed_steps_equal_eager_ones(images, trained, tmp_path, tmp_path_factory, flags):
+    """Each method is stopped after the first step of each stage, whose rest is replayed from a new graph."""
+    eager, show = trained(f"--method {flags}"), Bar.show
     if flags == "arm-ll":
         with Dispatched():
             train_tiny(images, eager := tmp_path_factory.mktemp("eager"), "--method", flags)
-    with cpu_graphs() as graphs:
-        results = train_tiny(images, tmp_path, "--method", flags)
+
+    def stop(bar, record):
+        show(bar, record)
+        if record == {"step": 1} and stops:
+            signal.raise_signal(signal.SIGINT)
+
+    steps = [records[-1]["step"] for records in results_of(eager)["history"].values()]
+    stops = len(steps) if flags in METHODS else 0
+    command = words(shlex.join(tiny(images)), f"--method {flags} --resume --out", tmp_path)
+    with cpu_graphs() as graphs, mock.patch.object(Bar, "show", stop):
+        assert [main(command) for _ in range(stops + 1)] == [128 + signal.SIGINT] * stops + [0]
     assert_same_run(tmp_path, eager)
-    steps = [records[-1]["step"] for records in results["history"].values()]
-    assert not Counter(steps) - Counter(graph.replays for graph in graphs)
-    assert (len(graphs) > len(steps)) == (METHODS[results["method"]].adapts_on is not None)
+    replays = [part for count in steps for part in (1, count - 1) if part] if stops else steps
+    assert not Counter(replays) - Counter(graph.replays for graph in graphs)
+    assert (len(graphs) > len(replays)) == (METHODS[flags.split()[0]].adapts_on is not None)
 
 
 def test_a_finished_run_frees_its_graphs_at_once(images, tmp_path):
@@ -79,24 +89,6 @@ def test_a_finished_run_frees_its_graphs_at_once(images, tmp_path):
         assert sum(type(each) is Graphed for each in gc.get_objects()) == before
     finally:
         gc.enable()
-
-
-@pytest.mark.parametrize("method", ["meta-dmoe", "metareg", "mmld", "epi-fcr"])
-def test_a_method_with_stages_or_state_of_its_own_resumes_exactly(images, trained, tmp_path, method):
-    """It is stopped after the first step of each stage."""
-    expected, show = trained(f"--method {method}"), Bar.show
-
-    def stop(bar, record):
-        show(bar, record)
-        if record == {"step": 1}:
-            signal.raise_signal(signal.SIGINT)
-
-    flags = words(shlex.join(tiny(images)), f"--method {method} --resume --out", tmp_path)
-    with mock.patch.object(Bar, "show", stop):
-        for _ in results_of(expected)["history"]:
-            assert main(flags) == 128 + signal.SIGINT
-    assert main(flags) == 0
-    assert_same_run(tmp_path, expected)
 
 
 @pytest.mark.parametrize(
