@@ -14,10 +14,24 @@ import numpy as np
 import photos
 import torch
 from table import RESNETS, figure, gain, predictions, pretrained
+from torchvision.transforms import v2
 
 import mabn_fast
 
 SOURCES = 200
+
+
+class Crops(torch.utils.data.Dataset):
+    """A step's cost goes with the area, and the shifts that it learns from are local."""
+
+    def __init__(self, images, size):
+        self.images, self.crop = images, v2.Compose([v2.RandomCrop(size), v2.RandomHorizontalFlip()])
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        return self.crop(self.images[index])
 
 
 def site_of(name, number, pixels, labels, count):
@@ -61,6 +75,7 @@ def main():
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--support", type=int, default=24, help="photos an episode, to adapt to")
     parser.add_argument("--query", type=int, default=12, help="and to score")
+    parser.add_argument("--crop", type=int, default=224, help="the side of the crops to fit on")
     parser.add_argument("--scored", type=int, default=64, help="photos a corruption")
     parser.add_argument("--bf16", action="store_true", help="fit, adapt and score under autocast")
     options = parser.parse_args()
@@ -72,9 +87,8 @@ def main():
     for seed in options.seeds:
         if not (path := options.out / f"seed {seed}.safetensors").exists():
             how = {name: getattr(options, name) for name in ("steps", "support", "query", "bf16")}
-            mabn_fast.Adapter(model).fit(normalise(photos.as_tensor(pixels[sources])), seed=seed, **how).save(
-                path
-            )
+            crops = Crops(normalise(photos.as_tensor(pixels[sources])), options.crop)
+            mabn_fast.Adapter(model).fit(crops, seed=seed, **how).save(path)
         fitted[seed] = mabn_fast.Adapter(model, learned=path)
 
     names, results = ["clean", *photos.CORRUPTIONS], []

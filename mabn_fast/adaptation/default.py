@@ -21,7 +21,7 @@ def adapt(norms: Norms, batches: Iterable[Tensor], learned: LearnedAdaptation | 
         return Adaptation(own, "unneeded", "The model has no batch statistics, so there is nothing to adapt.")
     guard = Guard(norms)
     table = (learned.blend if learned else blended_table)(norms, guard.watch(batches)).to(own.dtype)
-    advice, reason = guard.verdict(trained=learned is not None, table=table)
+    advice, reason = guard.verdict(trained=learned is not None and not learned.imitates, table=table)
     if advice == "use" and learned and learned.steps:
         images = guard.alike()
         table = learned.steps(norms, table[None], images, table.new_full((1,), len(images)))[0]

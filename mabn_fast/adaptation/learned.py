@@ -19,7 +19,7 @@ from mabn_fast.adaptation.moments import Moments
 from mabn_fast.adaptation.steps import GradientSteps, InnerLoss
 from mabn_fast.nn.norms import Norms, Pair
 
-RATE = 0.015  # Adam's, for one episode a step. It grows with the root of their number
+RATE = 0.02  # Adam's, for one episode a step. It grows with the root of their number
 CLIP = 1.0  # the largest norm of the episodes' mean gradient
 FINDINGS, RANK = 8, 16
 # Adam moves every parameter about as far, and the many of `up` see little signal, so they count for less.
@@ -28,6 +28,10 @@ MIXING_PACE = 0.3
 
 class LearnedAdaptation(nn.Module):
     """It holds what is learned, and none of the model: each call takes the norms."""
+
+    imitates = False
+    """Whether it learns only to restore what the model computed before a shift. It then knows nothing of
+    classes, which are the late layers' concern, and can't improve on a model that copes."""
 
     def __init__(
         self, norms: Norms, steps: int = 0, inner_loss: InnerLoss | None = None, rank: int = RANK
@@ -51,7 +55,8 @@ class LearnedAdaptation(nn.Module):
 
     def blend(self, norms: Norms, batches: Iterable[Tensor], distinct: Tensor | None = None) -> Tensor:
         def rule(i: int, site: Moments, depth: float) -> Pair:
-            (gamma, beta), (scale, shift) = norms[i].affine, self.corrections[str(i)](site, depth)
+            heed = (1 - depth) ** 2 if self.imitates else 1
+            (gamma, beta), (scale, shift) = norms[i].affine, self.corrections[str(i)](site, depth, heed)
             return gamma * scale, beta + gamma * shift
 
         return one_pass(norms, batches, rule, distinct)
@@ -68,8 +73,8 @@ class Correction(nn.Module):
         self.up = nn.Parameter(torch.zeros(rank, 2 * channels))
         self.log_threshold = nn.Parameter(torch.zeros(()))
 
-    def forward(self, site: Moments, depth: float) -> Pair:
-        """The scale and the shift of the normalised input."""
+    def forward(self, site: Moments, depth: float, heed: float) -> Pair:
+        """The scale and the shift of the normalised input. `heed` weighs the findings."""
         mean, log_deviation = site.mean, site.variance.log() / 2
         scale, shift = blended((torch.ones_like(mean), torch.zeros_like(mean)), site, depth)
         log_scale, mean_left = scale.log(), scale * mean + shift
@@ -84,6 +89,6 @@ class Correction(nn.Module):
 
         distance = site.count * site.over_channels(mean.square() + log_deviation.expm1().square())
         evidence = distance / (distance + self.log_threshold.exp())
-        to_log_scale, to_mean = (own + mixed.view_as(own)).tanh().unbind(-2)
+        to_log_scale, to_mean = mixed.view_as(own).add(own, alpha=heed).tanh().unbind(-2)
         scale = scale * (evidence * to_log_scale).exp()
         return scale, mean_left + evidence * to_mean - scale * mean

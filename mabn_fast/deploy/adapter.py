@@ -128,7 +128,7 @@ class Adapter:
         support: int = 24,
         query: int = 12,
         domains: int = 1,
-        shift: float = 1.0,
+        shift: float = 1.5,
         seed: int = 0,
         bf16: bool = False,
         checkpoint: str | Path | None = None,
@@ -139,7 +139,7 @@ class Adapter:
 
         The items of `dataset` are source images, (image, target) or (image, target, domain). Each step shifts
         `domains` groups of them, adapts to `support` images of each, and scores `query` others by
-        `loss(outputs, targets)`. Without targets, those are the model's outputs before the shift.
+        `loss(outputs, targets)`. Without targets, it learns to restore what the model gave before the shift.
         `inner_loss(outputs)` adds a gradient step to adapting. An interrupted fit goes on from `checkpoint`.
         """
         from mabn_fast.deploy.fitting import Fitting  # adapting loads no progress bar or sampler

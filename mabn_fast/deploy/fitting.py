@@ -14,17 +14,20 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from mabn_fast import engine
+from mabn_fast.adaptation.blend import in_turn
 from mabn_fast.adaptation.learned import CLIP, RATE, LearnedAdaptation
 from mabn_fast.adaptation.precision import widened
 from mabn_fast.adaptation.steps import by_domain, outputs_by_domain, total
 from mabn_fast.data.episodes import episodes
-from mabn_fast.deploy.losses import Loss, usual_loss
+from mabn_fast.deploy.losses import Loss, angle, usual_loss
 from mabn_fast.deploy.sources import Sources
 from mabn_fast.engine.progress import progress_bar
 from mabn_fast.engine.storage import checksum
 from mabn_fast.errors import UserError
 from mabn_fast.nn.fusable import Fusable
 from mabn_fast.nn.norms import Columns, Norms
+
+LATE = 0.75  # of the way through the norms, from where their inputs are imitated
 
 
 class Fitting:
@@ -48,6 +51,7 @@ class Fitting:
         self.dtype, self.layout = images.dtype, pytree.tree_structure(targets)
         self.has_targets = targets is not None
         outputs, self.mixes = _probed(norms, images[0, 1:])
+        learned.imitates = targets is None and loss is None
         self.loss = loss or usual_loss(outputs, targets, sources.classes, sources.are_binary)
 
     def run(
@@ -69,7 +73,16 @@ class Fitting:
             progress_bar(Console(stderr=True, quiet=quiet or not world.is_main), "fit", steps) as bar,
         ):
             self.domains = max(self.domains, world.size)
-            recipe = self.domains, self.support, self.query, self.shift, steps, seed, bf16
+            recipe = (
+                self.domains,
+                self.support,
+                self.query,
+                self.shift,
+                steps,
+                seed,
+                bf16,
+                self.learned.imitates,
+            )
             about = {"model": model, "recipe": recipe, "sources": self.sources.outline}
             name = f"fit-{checksum(self.learned.state_dict(), about)[:8]}"  # a checkpoint resumes no other
             parameters: list[Tensor] = [*self.learned.parameters()]
@@ -114,15 +127,39 @@ class Fitting:
         images, norms = batch["images"], self.norms
         precise = widened(images)
         support, counts, query = episodes(precise, batch["noise"].to(precise.dtype), self.support, self.shift)
+        tables = self.learned(norms, support.to(self.dtype), counts)
+        outputs, features = self._query_pass(tables, query.to(self.dtype))
+        unshifted: dict[int, Tensor] = {}
         if self.has_targets:
             leaves = [batch[f"target {i}"].flatten(0, 1) for i in range(self.layout.num_leaves)]
-            targets = pytree.tree_unflatten(leaves, self.layout)
+            targets = by_domain(pytree.tree_unflatten(leaves, self.layout), len(tables))
         else:
             with torch.no_grad():
-                targets = norms.model(images[:, self.support :].flatten(0, 1))
-        tables = self.learned(norms, support.to(self.dtype), counts)
-        pairs = outputs_by_domain(norms, tables, query.to(self.dtype)), by_domain(targets, len(tables))
-        return total([*map(self.loss, *pairs)], "loss") / self.domains
+                own = norms.table().expand_as(tables)
+                targets, unshifted = self._query_pass(own, images[:, self.support :].flatten(0, 1))
+        loss = total([*map(self.loss, outputs, targets)], "loss")
+        for i in sorted(features.keys() & unshifted.keys()):
+            loss = loss + sum(map(angle, features[i], unshifted[i]))
+        return loss / self.domains
+
+    def _query_pass(self, tables: Tensor, images: Tensor) -> tuple[list[Any], dict[int, Tensor]]:
+        """Each domain's outputs. To imitate, also the late batch norms' normalised inputs, [D, ...]: every
+        position then teaches, where the outputs give one lesson an image."""
+        norms, features = self.norms, {}
+        if not self.learned.imitates:
+            return outputs_by_domain(norms, tables, images), {}
+        columns = norms.columns(tables, in_turn(images, len(tables)))
+
+        def watch(i: int, x: Tensor) -> Columns:
+            if i >= LATE * len(norms) and (stored := norms[i].stored) and len(x) == len(images):
+                mean, variance = map(widened, stored)
+                # A channel that was constant in training has no deviation to measure by.
+                scale = torch.where(variance > norms[i].eps, (variance + norms[i].eps).rsqrt(), 0)
+                features[i] = ((x.movedim(1, -1) - mean) * scale).unflatten(0, (len(tables), -1))
+            return columns[i]
+
+        with norms.lend(watch):
+            return by_domain(norms.model(images), len(tables)), features
 
 
 def _probed(norms: Norms, images: Tensor) -> tuple[Any, bool]:

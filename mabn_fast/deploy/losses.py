@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mabn_fast.adaptation.logits import logits_of
+from mabn_fast.adaptation.online import samples
 from mabn_fast.errors import UserError
 
 Loss = Callable[[Any, Any], Tensor]  # of the outputs and the targets of one domain's query images
@@ -55,10 +56,15 @@ def _cross_entropy(outputs: Any, labels: Tensor) -> Tensor:
 
 
 def _disagreement(outputs: Any, unshifted: Any) -> Tensor:
-    """Over all the logits. A cross-entropy would reward favouring the few classes that the sources show."""
-    new, old = (_scores(each) for each in (outputs, unshifted))
-    new, old = ((each - each.mean(1, keepdim=True)).flatten() for each in (new, old))
-    return 100 * (1 - F.cosine_similarity(new, old, dim=0))  # so that the clip evens out the episodes
+    """About the average output. About 0, it would reward giving that average for every image."""
+    new, old = (samples(_scores(each)) for each in (outputs, unshifted))
+    return angle(new - old.mean(0), old - old.mean(0))
+
+
+def angle(new: Tensor, old: Tensor) -> Tensor:
+    """A squared error would reward fading out whatever a shift has made unsure."""
+    cosine = F.cosine_similarity(new.flatten(), old.flatten(), dim=0)
+    return 100 * (1 - cosine)  # so large that the clip evens out the episodes
 
 
 def _squared_error(outputs: Any, values: Tensor) -> Tensor:

@@ -53,8 +53,7 @@ class MabnPlus(Method):
 
     def meta_loss(self, groups: Batch) -> Tensor:
         options = self.options
-        strength = options.restyle / MabnPlusOptions.restyle
-        support, counts, images = groups.as_episodes(options.support, strength, options.reframe)
+        support, counts, images = groups.as_episodes(options.support, options.restyle, options.reframe)
         query = groups.split(options.support)[1]
         outputs = affine_call(self.network, self.learned(self.norms, support, counts), query.group, images)
         return group_means(self.task.losses(outputs, query.labels), query).sum()

@@ -17,6 +17,10 @@ from torchvision.transforms.functional import to_tensor
 
 import mabn_fast
 from mabn_fast import Adapter
+from mabn_fast.data.episodes import EPISODE_NOISE, episodes
+from mabn_fast.deploy.fitting import Fitting
+from mabn_fast.deploy.learning import untrained
+from mabn_fast.deploy.sources import Sources
 from mabn_fast.errors import UserError
 
 SMALL = {"support": 4, "query": 3, "progress": False}
@@ -110,13 +114,41 @@ def test_every_form_of_the_same_items_learns_the_same():
     assert not unlabeled["corrections.0.up"].equal(expected["corrections.0.up"])
 
 
-def test_without_labels_the_loss_is_the_angle_between_centred_logits():
-    def angle(outputs, unshifted):
-        pair = torch.stack([(each - each.mean(1, keepdim=True)).flatten() for each in (outputs, unshifted)])
-        return 100 * (1 - torch.corrcoef(pair)[0, 1])
+def test_without_labels_it_restores_late_features_and_outputs():
+    model = nn.Sequential(*backbone(), *backbone()[3:], *classifier()[3:])
+    model[10].running_mean.normal_(), model[10].running_var.uniform_(0.5, 2)
+    adapter = Adapter(model.double().eval())
+    served, images, noise = adapter.served, scenes(14)[0].double(), torch.rand(2, EPISODE_NOISE) / 3 + 0.15
+    learned = untrained(served, None, None)
+    sources = Sources(images, served.reader, lambda each: [torch.stack(each)], 0)
+    fitting = Fitting(learned, served.norms(served.model), sources, None, 2, 4, 3, 1.0)
+    expected, groups = 0, images.unflatten(0, (2, 7))
+    for group, own in zip(groups, noise.double(), strict=True):
+        support, counts, query = episodes(group[None], own[None], 4)
+        adapted = served.folded({"table": learned(fitting.norms, support, counts)[0].detach()})
+        mean, deviation = model[10].running_mean, (model[10].running_var + 1e-5).sqrt()
+        features = [
+            (x.movedim(1, 3) - mean) / deviation for x in (adapted[:10](query), model[:10](group[4:]))
+        ]
+        outputs = [x - model(group[4:]).mean(0) for x in (adapted(query), model(group[4:]))]
+        expected += sum(1 - (new * old).sum() / new.norm() / old.norm() for new, old in (features, outputs))
+    assert_close(fitting._step_loss({"images": groups, "noise": noise}), 100 * expected / 2)
+    plain = state(fitted(model, images, domains=2))
+    with cpu_graphs():
+        assert_close(state(fitted(model, images, domains=2)), plain, rtol=0, atol=0)
 
-    model, images = classifier(2).double(), scenes(12)[0]
-    assert_close(state(fitted(model, images, 4)), state(fitted(model, images, 4, loss=angle)))
+
+def test_without_labels_a_shift_that_the_model_copes_with_is_left_alone(tmp_path):
+    model, (images, labels) = classifier(), scenes(200)
+    for _ in range(60):
+        model.train()(images)
+    mild = images + 0.12
+    adapter = fitted(model, images[:8])
+    adapter.save(path := tmp_path / "learned")
+    for each in adapter, Adapter(model, learned=path):
+        assert each.adapt(mild).advice == "unneeded"
+    assert table(Adapter(model, learned=path), images / 4 + 1).equal(table(adapter, images / 4 + 1))
+    assert fitted(model, TensorDataset(images[:8], labels[:8])).adapt(mild).advice == "use"
 
 
 def test_a_folder_needs_no_labels_and_a_bad_file_is_skipped(tmp_path):

@@ -33,7 +33,7 @@ def test_untrained_its_loss_is_that_of_the_blend_on_each_episode(classes):
     groups = Batch({"images": images, "labels": labels, "noise": noise}, Preprocessing(8))
     expected = 0
     for group in groups.each_group():
-        support, counts, query = group.as_episodes(4, 1)
+        support, counts, query = group.as_episodes(4, method.options.restyle)
         if counts == 3:  # which doesn't divide the support set, so that its first image counts twice
             expected += method.meta_loss(group)
             continue
