@@ -4,7 +4,9 @@ import re
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path, PosixPath
+from typing import Any
 
+import numpy as np
 import torch
 import torchvision
 from safetensors.torch import load_file
@@ -14,7 +16,12 @@ from mabn_fast.errors import UserError
 from mabn_fast.models.network import filters_for, first_convolution, last_linear
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
-_SETTINGS = Namespace, PosixPath  # which training scripts store beside the weights, and which run no code
+# Training scripts store their settings and NumPy's scores beside the weights. These run no code.
+_HARMLESS: list[Any] = [
+    *(Namespace, PosixPath, np.dtype),
+    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int64")),
+    *((np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+]
 
 
 def load_weights(model: nn.Module, backbone: str, source: str) -> bool:
@@ -79,7 +86,7 @@ def _read(backbone: str, source: str) -> dict[str, Tensor]:
 
 def _read_file(path: Path) -> dict[str, Tensor]:
     try:
-        with torch.serialization.safe_globals(list(_SETTINGS)):
+        with torch.serialization.safe_globals(_HARMLESS):
             is_pickle = path.suffix != ".safetensors"
             stored = torch.load(path, "cpu", weights_only=True) if is_pickle else load_file(path)
     except Exception as error:  # each kind of damage raises a different type
@@ -90,11 +97,20 @@ def _read_file(path: Path) -> dict[str, Tensor]:
     for key in "state_dict", "model_state_dict", "model":  # where training scripts put the weights
         if isinstance(stored, dict) and isinstance(stored.get(key), dict):
             stored = stored[key]
-    if not isinstance(stored, dict) or not all(
-        isinstance(name, str) and isinstance(value, Tensor) for name, value in stored.items()
-    ):
+    if not (tensors := _flattened(stored)):
         raise UserError(f"{path} holds no state dict.")
-    return stored
+    return tensors
+
+
+def _flattened(stored: Any, prefix: str = "") -> dict[str, Tensor]:
+    """By dotted name. A state dict under any other key is then found as one with a prefix is."""
+    tensors = {}
+    for name, value in stored.items() if isinstance(stored, dict) else ():
+        if isinstance(name, str) and isinstance(value, Tensor):
+            tensors[prefix + name] = value
+        elif isinstance(name, str) and not prefix:
+            tensors |= _flattened(value, f"{name}.")
+    return tensors
 
 
 def _from_hub(repository: str) -> Path:

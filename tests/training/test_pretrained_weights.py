@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 from urllib.error import URLError
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -34,6 +35,8 @@ def prefixed(prefix, state):
         lambda state: {"model": prefixed("_orig_mod.module.", state), "optimizer": {"lr": 0.1}},
         lambda state: {name: tensor for name, tensor in state.items() if "num_batches" not in name},
         lambda state: {"state_dict": prefixed("module.net.", state), "args": argparse.Namespace(lr=0.1)},
+        lambda state: {"state_dict": prefixed("module.", state), "best": np.float64(0.9), "n": np.int64(3)},
+        lambda state: {"net": state, "loss": torch.ones(()), "optimizer": {"state": {0: torch.ones(1)}}},
         lambda state: {  # Lightning's
             "state_dict": prefixed("model.", state) | {"loss.weight": torch.ones(3)},
             "hyper_parameters": {"data": Path("images")},
