@@ -345,6 +345,16 @@ def ignored(settings: Settings, names: Mapping[str, Any]) -> list[str]:
     return [name for name in names if name not in used]
 
 
+def switched_off(settings: Settings) -> dict[str, str]:
+    """The settings that change nothing in this run, each with the one that would bring it into play."""
+    off = {"tent_lr": "tent"} if settings.options.tent == "off" else {}
+    return (
+        off
+        if settings.scoring.corruptions
+        else off | dict.fromkeys(["severity", "corrupted_images"], "corruptions")
+    )
+
+
 def methods_with(name: str) -> list[str]:
     return [method for method, kind in METHODS.items() if hasattr(kind.option_type(), name)]
 

@@ -22,6 +22,7 @@ from mabn_fast.config.settings import (
     merged,
     methods_with,
     resolve,
+    switched_off,
 )
 from mabn_fast.errors import UserError
 from mabn_fast.methods import METHODS
@@ -58,7 +59,7 @@ def parse_study(argv: list[str] | None) -> Study:
 
 
 def _grid(asked: Values, flags: Values) -> Study:
-    """A run is given only its own method's options, so that one which lacks an axis isn't repeated."""
+    """A run is given only the options that it uses, so that one which lacks an axis isn't repeated."""
     points, runs = grid_points(tuple(asked.get("grid", ())), tuple(asked.get("seeds", ()))), {}
     common = [name for name in points[0] if all(name in point for point in points)]
     if twice := [name for name in common if name in flags]:
@@ -67,14 +68,17 @@ def _grid(asked: Values, flags: Values) -> Study:
     used: set[str] = set()
     for point in points:
         own = merged([shared, point])
-        unused = ignored(resolve(own, stored=_reused(own)), own)
+        settings = resolve(own, stored=_reused(own))
+        off = switched_off(settings)
+        unused = [*ignored(settings, own), *(name for name in point if name in off)]
         point = {name: value for name, value in point.items() if name not in unused}
         folder = Path(*(f"{flag(name)[2:]}={as_folder(value, '.')}" for name, value in point.items()))
         own = {name: value for name, value in own.items() if name not in unused}
         own["out"] = str(Path(asked["out"], folder)) if asked.get("out") else None
         runs[folder], used = resolve(own, stored=_resumed(own) or _reused(own)), used | point.keys()
     if idle := [name for name in common if name not in used]:
-        raise UserError(f"--grid: {flag(idle[0])} is only for {', '.join(methods_with(idle[0]))}.")
+        users = flag(off[idle[0]]) if idle[0] in off else ", ".join(methods_with(idle[0]))
+        raise UserError(f"--grid: {flag(idle[0])} is only for {users}.")
     # With its paths made absolute, so that it resumes from any folder.
     first = next(iter(runs.values())).values()
     kept = {name: first[name] if abouts()[name].is_path else value for name, value in asked.items()}

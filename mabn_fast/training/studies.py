@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from mabn_fast.config.settings import Settings, Values
-from mabn_fast.data.dataset import some
+from mabn_fast.data.dataset import counted, some
 from mabn_fast.engine import World
 from mabn_fast.engine.precision import arithmetic
 from mabn_fast.errors import UserError
@@ -57,7 +57,9 @@ def run_study(study: Study) -> None:
                 failures.setdefault(str(error), []).append(str(settings.process.out))
         finished = len(runs) - sum(map(len, failures.values()))
         if study.grid and finished:
-            display.say(f"Compare the {finished} runs with: mabn-fast report {top.path} --out REPORT")
+            display.say(
+                f"Report on the {counted(finished, 'run')} with: mabn-fast report {top.path} --out REPORT"
+            )
         if failures:
             causes = (f"{some(folders)}: {cause}" for cause, folders in failures.items())
             raise UserError("\n".join([f"{len(runs) - finished} of {len(runs)} runs failed.", *causes]))

@@ -77,7 +77,7 @@ def test_what_all_rows_of_a_latex_table_share_is_in_its_caption(write_run, repor
     reported()
     latex = (tmp_path / "out/report.tex").read_text()
     assert re.findall(r"(.*) & [0-9]", latex) == ["erm", "erm", "coral"]
-    assert "{digits, test: " in latex and "{digits, test\\_corrupted, corruptions=fog, " in latex
+    assert "{digits, test: " in latex and "{digits, test\\_corrupted, corruptions=fog: " in latex
 
 
 def test_a_name_stays_text_in_latex():
@@ -104,7 +104,7 @@ def test_the_plots_show_those_figures(study, tmp_path, monkeypatch):
 def test_held_out_domains_are_folds_and_other_methods_options_are_no_labels(write_run, reported):
     for score, domain in (0.5, "a"), (0.7, "b"):
         write_run({"no_adapt": score}, method="erm", val_domains=(domain,), content=domain)
-    write_run({"no_adapt": 0.1}, method="erm", head_hidden=3)
+    write_run({"no_adapt": 0.1}, method="erm", head_hidden=3, tent_lr=0.5, severity=1)
     write_run({"no_adapt": 0.2}, method="mabn", head_hidden=4)
     markdown, rows = reported()
     assert {row["group"]: (float(row["mean"]), row["runs"]) for row in rows} == {

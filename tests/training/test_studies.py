@@ -138,6 +138,11 @@ def test_a_method_that_lacks_an_axis_runs_once_and_values_stay_inside_the_folder
     assert [each.all_options["penalty"] for each in study.runs.values()] == [None, 1, 10]
 
 
+def test_a_run_without_tent_is_not_repeated_for_its_rates():
+    runs = parse_study(words("--data any --grid method=erm,tent tent-lr=0.1,0.2")).runs
+    assert list(map(str, runs)) == ["method=erm", "method=tent/tent-lr=0.1", "method=tent/tent-lr=0.2"]
+
+
 def test_a_method_may_have_axes_of_its_own():
     grid = "irm:penalty=5,6 method=irm,coral,d-sam penalty=1 d-sam:joint-steps=9"
     study = parse_study(words("--data any --joint-steps 3 --seeds 0 --grid", grid))
@@ -159,6 +164,7 @@ def test_a_method_may_have_axes_of_its_own():
         ("--grid method=erm,ern", "Unknown method 'ern'"),
         ("--grid ema=a", "must be a number"),
         ("--grid tent-lr=1,nan", "--tent-lr must be"),
+        ("--grid severity=1,2", "--severity is only for --corruptions"),
         ("--grid device=cpu", "changes no result"),
         ("--grid ema=0.5 method=erm", "--ema is only for mabn"),
         ("--grid seed=1 --seeds 2", "twice"),

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mabn_fast.config.settings import Settings, abouts, affecting, ignored, with_defaults
+from mabn_fast.config.settings import Settings, abouts, affecting, ignored, switched_off, with_defaults
 from mabn_fast.errors import UserError
 from mabn_fast.evaluation.reports.papers import MEAN
 from mabn_fast.methods import METHODS
@@ -55,11 +55,10 @@ class Run:
     @cached_property
     def choices(self) -> dict[str, Any]:
         """The settings that tell one experiment from another."""
-        free = affecting("process", "rows") | _REPEAT_AND_PLACES
+        free = affecting("process", "rows") | _REPEAT_AND_PLACES | switched_off(self._stored).keys()
         choices = {name: value for name, value in self.settings.items() if name not in free}
         choices["val_domains"] = "held-out" if choices["val_domains"] else None
-        if not choices["corruptions"]:
-            choices |= dict.fromkeys(["corruptions", "severity", "corrupted_images"])
+        choices["corruptions"] = choices["corruptions"] or None
         # Each target and fold leaves another number of images, so equal epochs are unequal steps.
         if images := self.results.get("train_images"):
             implied = self._stored.steps_from_epochs(images)
