@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ T = TypeVar("T")
 # A dead rank closes its sockets, which the others see at once. This is for a silent one, and has to
 # outlast what rank 0 does alone, such as downloading weights.
 TIMEOUT = timedelta(minutes=30)
+_STARTS = count()
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,12 @@ class World:
         if size == 1:
             yield cls(device=chosen)
             return
+        # torchrun's store outlives a group, and a later one would find the addresses of the first in it.
+        store, rank, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
+        store = dist.PrefixStore(f"mabn_fast/{next(_STARTS)}", store)
         # Objects and flags travel by gloo even beside NCCL, so agreeing on them never waits for the GPU.
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=TIMEOUT)
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, timeout=TIMEOUT, world_size=size, rank=rank, store=store)
         try:
             yield cls(dist.get_rank(), size, chosen)
         except BaseException:

@@ -1,6 +1,5 @@
 import os
 import signal
-import socket
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -18,11 +17,11 @@ from mabn_fast.errors import UserError
 def job(tmp_path_factory):
     """Two gloo processes on loopback, started as torchrun would, but with nobody to clear up after them."""
     folder = tmp_path_factory.mktemp("job")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     environment = os.environ | {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "WORLD_SIZE": "2",
         "OMP_NUM_THREADS": "1",

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -76,5 +77,11 @@ def main(folder, world):
 
 
 if __name__ == "__main__":
+    with World.start("cpu") as world:  # as an earlier fit in the same program would
+        world.gather(None)
+    time.sleep(world.rank / 2)  # so rank 0 looks for the other's address before it is there
+    with World.start("cpu") as world:
+        world.gather(None)
+    time.sleep((1 - world.rank) / 2)  # and the reverse, since either may be the one to connect
     with World.start("cpu") as world:
         main(Path(sys.argv[1]), world)
