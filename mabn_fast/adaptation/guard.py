@@ -105,17 +105,19 @@ def _empty_frames(norms: Norms, images: Tensor, table: Tensor | None) -> str | N
         return "Most of these images show one unchanging scene, as empty frames do."
     if table is None or len(scene) < max(RECURRING * len(images), 2):
         return None
-    before = _sureness(norms.model(scene))
+    if (before := _shares(norms.model(scene))) is None:
+        return None
     with norms.lend(norms.columns(table[None], None)):
-        if _sureness(norms.model(scene)) < 0.99 * before:
-            return "Adapting would make the model less sure of a scene that recurs, as empty frames do."
+        after = _shares(norms.model(scene))
+    if after is not None and after[before.argmax()] < 0.99 * before.max():
+        return "Adapting would make the model less sure of a scene that recurs, as empty frames do."
     return None
 
 
-def _sureness(outputs: Any) -> float:
-    """The mean probability of the images' likeliest class. 0 for a model that is no classifier."""
+def _shares(outputs: Any) -> Tensor | None:
+    """Each class's mean probability. None for a model that is no classifier."""
     logits = logits_of(outputs)
-    return 0 if logits is None or logits.dim() != 2 else float(logits.float().softmax(1).mean(0).max())
+    return None if logits is None or logits.dim() != 2 else logits.float().softmax(1).mean(0)
 
 
 def _is_one_class(norms: Norms, batches: Sequence[Tensor], unadapted: Mapping[int, Moments]) -> bool:

@@ -64,7 +64,8 @@ def test_a_site_of_mostly_empty_frames_is_left_alone(empty, advice):
 
 
 @pytest.mark.parametrize(
-    ("empty", "limit", "advice"), [(8, 0.5, "unusable"), (8, 1.5, "use"), (7, 0.5, "use")]
+    ("empty", "limit", "advice"),
+    [(8, -1, "unusable"), (8, 0.5, "unusable"), (8, 1.5, "unusable"), (8, 3, "use"), (7, 0.5, "use")],
 )
 def test_adapting_may_not_unsettle_the_class_of_empty_frames(empty, limit, advice):
     """The classes are brighter and darker than `limit`. Adapting takes a brightness of 2 to about 0."""
