@@ -52,6 +52,8 @@ class Fitting:
         self.has_targets = targets is not None
         outputs, self.mixes = _probed(norms, images[0, 1:])
         learned.imitates = targets is None and loss is None
+        if learned.imitates and query < 2:
+            raise UserError("Without targets, query must be at least 2, to compare outputs with their mean.")
         self.loss = loss or usual_loss(outputs, targets, sources.classes, sources.are_binary)
 
     def run(

@@ -17,7 +17,6 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     RandomSampler,
-    SequentialSampler,
     Subset,
     WeightedRandomSampler,
     default_collate,
@@ -34,7 +33,6 @@ MOST = 10_000  # items, drawn at random: each is read once beforehand, for its d
 FEWEST = 4
 _TARGET_KEYS = "target", "label", "labels", "mask"
 _NUMERIC = Tensor, np.ndarray, np.generic, Number
-_OF_EVERY_ITEM = SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler
 
 
 class Sources:
@@ -89,8 +87,8 @@ class Sources:
         chosen = np.random.default_rng(self._seed).permutation(len(self._items))[:MOST]
         faults, shapes = [], set()
         for index in np.sort(chosen).tolist():
-            image, target, domain = self._parts(index)
             try:
+                image, target, domain = self._parts(index)
                 shapes.add(self._read(image).shape)
             except UnreadableImage as error:
                 faults.append(str(error))
@@ -107,7 +105,10 @@ class Sources:
         return self._reader(of_sample(image, self._reader))
 
     def _parts(self, index: int) -> tuple[Any, Any, Any]:
-        item = self._items[index]
+        try:
+            item = self._items[index]
+        except OSError as error:  # from a dataset that opens its own files
+            raise UnreadableImage(f"Can't read item {index} of the dataset: {error}") from error
         if isinstance(item, Mapping):
             return item, next((item[key] for key in _TARGET_KEYS if key in item), None), item.get("domain")
         parts = [*item] if isinstance(item, tuple | list) else [item]
@@ -139,9 +140,19 @@ def _served_by(loader: DataLoader[Any]) -> Any:
     if loader.collate_fn not in (default_collate, default_convert):
         raise UserError("fit forms its own batches, without a collate_fn. Give it a dataset of ready items.")
     sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler) or loader.sampler
-    if isinstance(loader.dataset, IterableDataset) or isinstance(sampler, _OF_EVERY_ITEM):
-        return loader.dataset
-    return Subset(loader.dataset, sorted({int(index) for each in sampler for index in np.ravel(each)}))
+    if isinstance(loader.dataset, IterableDataset) or isinstance(sampler, DistributedSampler):
+        return loader.dataset  # every process needs them all: the processes divide episodes
+    return Subset(loader.dataset, sorted({*_indices(sampler, len(loader.dataset))}))  # type: ignore[arg-type]
+
+
+def _indices(sampler: Any, items: int) -> Iterable[int]:
+    """All that it could give, where one pass would be a random part of them."""
+    if isinstance(sampler, WeightedRandomSampler):
+        return sampler.weights.nonzero().flatten().tolist()
+    if isinstance(sampler, RandomSampler):
+        return range(len(sampler.data_source))
+    given = (int(index) for each in sampler for index in np.ravel(each))
+    return islice(given, max(items, MOST))  # it may never end
 
 
 def _one_shape(*shapes: torch.Size) -> UserError:

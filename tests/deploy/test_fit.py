@@ -3,6 +3,7 @@
 import pickle
 import signal
 from copy import deepcopy
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -12,8 +13,16 @@ from PIL import Image
 from replay import cpu_graphs
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
-from torchvision.transforms.functional import to_tensor
+from torch.utils.data import (
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
+from torchvision.datasets import ImageFolder
+from torchvision.transforms.functional import to_pil_image, to_tensor
 
 import mabn_fast
 from mabn_fast import Adapter
@@ -103,6 +112,10 @@ def test_every_form_of_the_same_items_learns_the_same():
     for form in [
         DataLoader(TensorDataset(images, labels), 5, shuffle=True),
         DataLoader(with_held_out, 5, sampler=SubsetRandomSampler(range(12))),
+        DataLoader(with_held_out, 5, sampler=WeightedRandomSampler([1] * 12 + [0] * 12, 3)),
+        DataLoader(with_held_out, 5, sampler=RandomSampler(range(12), num_samples=3)),
+        DataLoader(with_held_out, 5, sampler=SequentialSampler(range(12))),
+        DataLoader(with_held_out, 5, sampler=cycle(range(12))),
         DataLoader(with_held_out, batch_sampler=[range(7), range(7, 12)]),
         TensorDataset(images, labels[:, None]),
         iter(pairs),
@@ -162,6 +175,17 @@ def test_a_folder_needs_no_labels_and_a_bad_file_is_skipped(tmp_path):
     (tmp_path / "3 cut.png").write_bytes(b"PNG")
     with pytest.warns(UserWarning, match="3 cut.png.* skipped"):
         assert_close(state(adapter.fit(tmp_path, 3, seed=1, **SMALL)), expected, rtol=0, atol=0)
+
+
+def test_a_bad_file_of_a_dataset_that_opens_its_own_is_skipped(tmp_path):
+    (tmp_path / "class").mkdir()
+    for number, image in enumerate(scenes(6)[0]):
+        to_pil_image(image.sigmoid()).save(tmp_path / "class" / f"{number}.png")
+    model = classifier()
+    expected = state(fitted(model, ImageFolder(tmp_path, to_tensor)))
+    (tmp_path / "class" / "3 cut.png").write_bytes((tmp_path / "class" / "3.png").read_bytes()[:60])
+    with pytest.warns(UserWarning, match="item 3 .* skipped"):
+        assert_close(state(fitted(model, ImageFolder(tmp_path, to_tensor))), expected, rtol=0, atol=0)
 
 
 def test_a_loss_sees_one_domain_and_domains_share_a_pass_where_they_can():
@@ -268,6 +292,7 @@ IMAGES, LABELS = scenes(6)
         (IMAGES, {"loss": nn.MSELoss}, r"Pass MSELoss\(\)"),
         (IMAGES, {"loss": lambda outputs: outputs}, "of outputs and targets"),
         (IMAGES, {"method": ["blend"]}, "Unknown method"),
+        (IMAGES, {"query": 1}, "query must be at least 2"),
         (IMAGES, {"steps": 0}, "steps must be"),
         (IMAGES, {"shift": -1}, "shift must be"),
         (IMAGES, {"seed": 0.5}, "seed must be"),
