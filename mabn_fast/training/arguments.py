@@ -66,18 +66,19 @@ def _grid(asked: Values, flags: Values) -> Study:
         raise UserError(f"{flag(twice[0])} is given on its own, and in --grid or --seeds too.")
     shared = {name: value for name, value in asked.items() if name not in ("grid", "seeds")}
     used: set[str] = set()
+    switches: dict[str, str] = {}
     for point in points:
         own = merged([shared, point])
         settings = resolve(own, stored=_reused(own))
-        off = switched_off(settings)
+        switches |= (off := switched_off(settings))
         unused = [*ignored(settings, own), *(name for name in point if name in off)]
         point = {name: value for name, value in point.items() if name not in unused}
         folder = Path(*(f"{flag(name)[2:]}={as_folder(value, '.')}" for name, value in point.items()))
         own = {name: value for name, value in own.items() if name not in unused}
         own["out"] = str(Path(asked["out"], folder)) if asked.get("out") else None
         runs[folder], used = resolve(own, stored=_resumed(own) or _reused(own)), used | point.keys()
-    if idle := [name for name in common if name not in used]:
-        users = flag(off[idle[0]]) if idle[0] in off else ", ".join(methods_with(idle[0]))
+    if idle := [name for point in points for name in point if name not in used]:
+        users = flag(switches[idle[0]]) if idle[0] in switches else ", ".join(methods_with(idle[0]))
         raise UserError(f"--grid: {flag(idle[0])} is only for {users}.")
     # With its paths made absolute, so that it resumes from any folder.
     first = next(iter(runs.values())).values()

@@ -22,11 +22,18 @@ class OpenData:
     def __init__(self) -> None:
         self._clean: dict[object, Dataset] = {}
         self._corrupted: dict[object, list[Dataset]] = {}
+        self._faults: dict[object, str] = {}  # finding one again could mean decoding every image
 
     def clean(self, source: Source, scoring: Scoring) -> Dataset:
-        if (key := (source, scoring.splits)) not in self._clean:
+        if (key := (source, scoring.splits)) in self._faults:
+            raise UserError(self._faults[key])
+        if key not in self._clean:
             self._clean, self._corrupted = {}, {}  # before the next are decoded
-            self._clean[key] = open_data(*key)
+            try:
+                self._clean[key] = open_data(*key)
+            except UserError as error:
+                self._faults[key] = str(error)
+                raise
         if scoring.corruptions:
             corruption_names(scoring.corruptions, self._clean[key])
         return self._clean[key]

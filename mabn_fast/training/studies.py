@@ -47,7 +47,6 @@ def run_study(study: Study) -> None:
             trained.setdefault(recipe, trainer.folder)
 
         for settings, parent in runs:
-            data.clean(settings.source, settings.scoring)  # a fault here would only recur in every run
             try:
                 execute(settings, parent)
             except UserError as error:
@@ -72,7 +71,8 @@ def _each_run(study: Study, top: RunFolder) -> list[tuple[Settings, Path]]:
         out = top.path / folder
         settings = settings.changed(out=str(out))
         for each in one_for_each_target(settings, out) if settings.source.all_targets else [settings]:
-            how = each.scoring.splits, each.scoring.corruptions, each.scoring.severity
+            scoring = each.scoring
+            how = scoring.splits, scoring.corruptions, scoring.severity, scoring.corrupted_images
             by_data.setdefault(each.source, {}).setdefault(how, []).append((each, folder))
     return [each for scored in by_data.values() for own in scored.values() for each in own]
 

@@ -22,6 +22,7 @@ from mabn_fast.evaluation.streams import run_stream
 from mabn_fast.runs.model import load_model
 from mabn_fast.runs.sharing import joint_recipe
 from mabn_fast.train import main
+from mabn_fast.training import datasets
 from mabn_fast.training.arguments import parse_study
 from mabn_fast.training.datasets import open_data
 
@@ -72,6 +73,13 @@ def test_a_run_that_fails_leaves_the_rest_of_its_grid_to_finish(images, trained,
         "1 of 2 runs failed" in message and "joint-lr=1e%2B18: " in message and "Lower --joint-lr" in message
     )
     assert_same_run(tmp_path / "joint-lr=0.002", trained("--method erm"))
+
+
+def test_data_that_fails_is_opened_once_and_stops_no_other_run(images, refusal, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets, "open_data", opened := mock.Mock(wraps=datasets.open_data))
+    flags = "--method erm --grid target=typo,sketch --seeds 0 1 --out"
+    assert "2 of 4 runs failed" in refusal(shlex.join(TINY), "--data", images, flags, tmp_path)
+    assert len([*tmp_path.glob("target=sketch/*/results.json")]) == opened.call_count == 2
 
 
 @pytest.mark.parametrize(
@@ -165,6 +173,8 @@ def test_a_method_may_have_axes_of_its_own():
         ("--grid ema=a", "must be a number"),
         ("--grid tent-lr=1,nan", "--tent-lr must be"),
         ("--grid severity=1,2", "--severity is only for --corruptions"),
+        ("--grid method=erm,tent tent:severity=1,2", "--severity is only for --corruptions"),
+        ("--grid method=erm,tent erm:tent-lr=1,2", "--tent-lr is only for --tent"),
         ("--grid device=cpu", "changes no result"),
         ("--grid ema=0.5 method=erm", "--ema is only for mabn"),
         ("--grid seed=1 --seeds 2", "twice"),
