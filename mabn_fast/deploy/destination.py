@@ -12,11 +12,11 @@ _OF_A_RUN = (
     *(*_MARKS_A_RUN, "results.json", "costs.json", "blueprint.json", ".lock", "*_pred.csv", "checkpoint-*"),
     *("model.safetensors", "joint.safetensors", "features.safetensors"),
 )
-CHECKPOINTS = ".pt", ".pth", ".ckpt", ".pkl", ".pickle"  # programs give these to any file of weights
+CHECKPOINTS = ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".sav"  # programs give these to any file of weights
 # Suffixes that promise a format. Any other, such as .tmp or .07, is only part of a name.
 _FORMATS = (
     *(".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".toml", ".xml", ".html", ".md", ".tex"),
-    *(".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".docx", ".pdf", ".geojson", ".sav", ".dta"),
+    *(".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".docx", ".pdf", ".geojson", ".dta"),
     *(".png", ".jpg", ".jpeg", ".tif", ".tiff", ".gif", ".bmp", ".webp", ".svg"),
     *(".parquet", ".feather", ".arrow", ".db", ".sqlite", ".h5", ".hdf5", ".mat", ".rds", ".npy", ".npz"),
     *(*CHECKPOINTS, ".onnx", ".safetensors"),

@@ -40,6 +40,7 @@ def usual_batch_norm(
         and x.layout is torch.strided
         and (residual is None or residual.layout is torch.strided)
         and (x.is_cuda or (x.is_cpu and x.numel() <= _LARGEST))
+        and weight.itemsize > 2  # the operator would decline, at more cost
         and not (mean.requires_grad or var.requires_grad)
         and (operators := plan.backend_for(x.device).layer_operators)
     ):

@@ -34,7 +34,7 @@ def test_a_graphed_run_agrees_with_the_cpu(images, tmp_path, flags):
     assert_near(weights, expected, start=outcome("a step earlier", "--joint-steps 2")[2])
 
 
-@pytest.mark.parametrize("method", [None, "adabn", "tent", "fitted"])
+@pytest.mark.parametrize("method", [None, "adabn", "tent", "eata", "sar", "cotta", "fitted"])
 def test_an_adapter_agrees_with_the_cpu(method):
     model, (sources, images) = build_model("small", 3, 3, 16), torch.randn(2, 16, 3, 16, 16).cumsum(-1)
 
