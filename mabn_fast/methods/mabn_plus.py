@@ -5,6 +5,7 @@ The network has memorised its source images, so each episode is given a simulate
 This is `--adaptation learned`. The other form is in mabn_plus_light.py.
 """
 
+import warnings
 from dataclasses import replace
 from typing import ClassVar
 
@@ -46,6 +47,8 @@ class MabnPlus(Method):
         for name, form in {"blend": "light", "gradient_steps": "learned", "reframe": "learned"}.items():
             if options.adaptation != form and getattr(options, name) != getattr(MabnPlusOptions, name):
                 raise UserError(f"{flag(name)} suits only --adaptation {form}.")
+        if options.adaptation == "learned" and not options.back_off:
+            warnings.warn("--no-back-off changes nothing without --adaptation light.", stacklevel=1)
 
     def adapt(self, support: Batch) -> Adapted:
         images = support.plain()

@@ -143,7 +143,9 @@ class MabnPlusOptions(MetaOptions):
     """Of both its forms."""
 
     adaptation: Literal["light", "learned"] = option(
-        "light", "learned, the demo's choice, gains more from strong shifts, but trains slower.", "meta"
+        "light",  # what a run that was stored without it used
+        "The demo and your own --data choose learned, which is safer and gains more, but trains slower.",
+        "meta",
     )
     restyle: float = option(
         1.5, "Strength of the simulated shift in each episode; 0 for none.", "meta", risk="overflow"

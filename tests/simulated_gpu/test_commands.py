@@ -50,7 +50,7 @@ def assert_same_run(actual, expected):
 
 
 @pytest.mark.parametrize(
-    "flags", ["mabn --precision bf16", "mabn-plus --micro-batch 1", "mabn-plus --adaptation learned"]
+    "flags", ["mabn --precision bf16", "mabn-plus --adaptation light", "mabn-plus --micro-batch 4"]
 )
 def test_graphed_eager_and_resumed_runs_are_identical(data, tmp_path, flags):
     flags = f"--method {flags} --device cuda"
@@ -71,12 +71,18 @@ def test_graphed_eager_and_resumed_runs_are_identical(data, tmp_path, flags):
         assert_same_run(trained(data, tmp_path / "resumed", f"{flags} --resume"), eager)
 
 
-@pytest.mark.parametrize("method", ["mabn", "mabn-plus"])
-def test_train_adapt_and_predict_agree_with_the_cpu(data, tmp_path, method):
+@pytest.mark.parametrize(
+    ("method", "flags"),
+    [
+        ("mabn", "--meta-lr 0.01 --inner-lr 0.05"),  # the paper's rates would hide any fault
+        ("mabn-plus", ""),
+        ("mabn-plus", "--adaptation light"),
+    ],
+)
+def test_train_adapt_and_predict_agree_with_the_cpu(data, tmp_path, method, flags):
     def outcome(device):
         run, site, table = (str(tmp_path / f"{device}{ending}") for ending in ("", ".safetensors", ".csv"))
-        rates = "--meta-lr 0.01 --inner-lr 0.05" * (method == "mabn")  # the paper's would hide any fault
-        weights, _ = trained(data, tmp_path / device, f"--method {method} --device {device} {rates}")
+        weights, _ = trained(data, tmp_path / device, f"--method {method} --device {device} {flags}")
         assert adapt.main([run, str(data / "c"), "--out", site, "--method", method, "--device", device]) == 0
         assert predict.main([run, str(data / "c"), "--site", site, "--out", table, "--device", device]) == 0
         with open(table) as file:

@@ -33,6 +33,7 @@ VARIANTS = [
     "mabn --precision bf16",
     "mabn --scope bn --inner-steps 2 --byol-target own --micro-batch 1",
     "mabn --scope all --auxiliary rotation --first-order",
+    "mabn-plus --adaptation light",
     "invarnorm --instance-norm",
 ]
 

@@ -18,7 +18,7 @@ def assert_near(found, expected, start):
     assert (found - expected).norm() < 0.1 * (expected - start).norm()
 
 
-@pytest.mark.parametrize("flags", [*METHODS, "mabn-plus --adaptation learned --gradient-steps 1"])
+@pytest.mark.parametrize("flags", [*METHODS, "mabn-plus --adaptation light", "mabn-plus --gradient-steps 1"])
 def test_a_graphed_run_agrees_with_the_cpu(images, tmp_path, flags):
     def outcome(name, more):
         results = train_tiny(images, tmp_path / name, f"--optimizer sgd --method {flags} {more}")

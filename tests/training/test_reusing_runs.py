@@ -24,7 +24,7 @@ from mabn_fast.train import main
 from mabn_fast.training.arguments import parse_settings
 
 
-@pytest.mark.parametrize("method", ["mabn", "mabn-plus", "mabn-plus --adaptation learned --gradient-steps 1"])
+@pytest.mark.parametrize("method", ["mabn", "mabn-plus --adaptation light", "mabn-plus --gradient-steps 1"])
 def test_a_reused_joint_stage_gives_the_run_that_training_it_again_would(trained, tmp_path, method):
     source = trained(f"--method {method}")
     train(tmp_path, "--reuse-joint", source, "--meta-steps 3")

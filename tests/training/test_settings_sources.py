@@ -63,11 +63,23 @@ def test_epochs_become_steps(trained, tmp_path):
         ("", "learned", 200),
         ("--no-back-off", "light", 80),
         ("--blend 0.5", "light", 80),
-        ("--data a", "light", 80),
+        ("--data a", "learned", 200),
+        ("--data a --no-back-off", "light", 80),
+        ("--data a --dataset rxrx1 --method mabn-plus", "light", 80),
     ],
 )
-def test_only_the_demo_chooses_the_learned_form_and_the_light_ones_flags_undo_that(flags, form, steps):
+def test_the_form_is_learned_except_for_a_preset_or_with_the_light_ones_flags(flags, form, steps):
     assert (parse(flags).adaptation, parse(flags).meta_steps) == (form, steps)
+
+
+def test_a_reused_run_of_the_learned_form_says_that_it_has_no_back_off(trained):
+    with pytest.warns(UserWarning, match="--no-back-off changes nothing"):
+        parse(f"--reuse {trained('--method mabn-plus')} --no-back-off")
+
+
+@pytest.mark.parametrize(("flags", "domains"), [("", 1), ("--micro-batch 3", 3), ("--method mabn", None)])
+def test_mabn_plus_takes_own_data_one_domain_a_pass(flags, domains):
+    assert parse(f"--data a {flags}").micro_batch == domains
 
 
 @pytest.mark.parametrize(
