@@ -1,4 +1,4 @@
-"""The share of a run that goes to waiting for images: docs/results.md's PACS run at a twentieth of its size.
+"""The share of a run that goes to waiting for images: a run like one on PACS, at a twentieth of its size.
 
 The files are simulated, as JPEGs of PACS's 227 px.
 """
