@@ -63,11 +63,8 @@ _FOR_ONE_METHOD: dict[tuple[str, str], dict[str, Any]] = {
 
 
 def preset(dataset: str | None, has_data: bool, method: str | None) -> dict[str, Any]:
-    if dataset is None and not has_data:
-        return DEMO
     if dataset is None:
-        # The gradient through the support images keeps their activations too, and the model may be large.
-        return OWN_DATA | ({"micro_batch": 1} if method in (None, "mabn-plus") else {})
+        return OWN_DATA if has_data else DEMO
     if dataset not in PRESETS:
         raise UserError(f"Unknown dataset '{dataset}'. Choose from {', '.join(PRESETS)}.")
     return PRESETS[dataset] | _FOR_ONE_METHOD.get((dataset, method or PRESETS[dataset]["method"]), {})

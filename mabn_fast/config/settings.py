@@ -290,7 +290,8 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
         asked.get("backbone") == "small" and base.get("backbone") != "small"
     ):  # a preset's weights can't fit it
         base = base | {"weights": "none"}
-    if "blend" in asked or ("back_off" in asked and not stored):  # the light form's flags choose it
+    new_meta_stage = not stored or asked.get("reuse_joint")
+    if "blend" in asked or ("back_off" in asked and new_meta_stage):  # the light form's flags choose it
         asked.setdefault("adaptation", "light")
     if "." in asked.get("backbone", "") and not stored:  # timm's name for a model with its weights
         base = base | {"weights": f"timm/{asked['backbone'].removeprefix('timm/')}"}
@@ -300,6 +301,8 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
     if (method := values.setdefault("method", Training.method)) not in METHODS:
         near = get_close_matches(method.lower(), METHODS, 1) or METHODS
         raise UserError(f"Unknown method '{method}'. Try {', '.join(near)}.")
+    if values.get("data") and (method, values.get("adaptation")) == ("mabn-plus", "learned"):
+        values.setdefault("micro_batch", 1)  # it keeps the support's activations too, of a model of any size
     known = declared(method)
     values = with_defaults({name: values.get(name, each.default) for name, each in known.items()})
     check_ranges(values)

@@ -16,7 +16,7 @@ from mabn_fast.data import Batch
 from mabn_fast.data.episodes import SKEWED
 from mabn_fast.errors import UserError
 from mabn_fast.methods.base import Method, Objective, StagePlan, Task, group_means
-from mabn_fast.methods.mabn_plus_light import LightBlend
+from mabn_fast.methods.mabn_plus_light import FEW_IMAGES, LightBlend
 from mabn_fast.methods.options import MabnPlusOptions, flag
 from mabn_fast.methods.sessions import Adapted
 from mabn_fast.models.network import Network
@@ -53,6 +53,11 @@ class MabnPlus(Method):
     def adapt(self, support: Batch) -> Adapted:
         images = support.plain()
         return {"table": self.learned(self.norms, images, images.new_full((support.groups,), support.size))}
+
+    def caution(self, support: Batch) -> str | None:
+        if support.size < FEW_IMAGES:
+            return f"Adapting from under {FEW_IMAGES} images may gain little."
+        return None
 
     def meta_loss(self, groups: Batch) -> Tensor:
         options = self.options

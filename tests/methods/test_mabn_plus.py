@@ -58,3 +58,9 @@ def test_an_episode_is_reframed_as_its_whole_group_would_be():
 def test_regression_has_no_entropy_to_step_on():
     with pytest.raises(UserError, match="regression"):
         method_for(0, gradient_steps=1)
+
+
+@pytest.mark.parametrize("count", [7, 8])
+def test_it_cautions_against_few_images(count):
+    support = Batch({"images": torch.zeros(1, count, 3, 8, 8).byte()}, Preprocessing(8))
+    assert bool(method_for(3).caution(support)) == (count < 8)

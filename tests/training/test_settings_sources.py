@@ -77,9 +77,19 @@ def test_a_reused_run_of_the_learned_form_says_that_it_has_no_back_off(trained):
         parse(f"--reuse {trained('--method mabn-plus')} --no-back-off")
 
 
-@pytest.mark.parametrize(("flags", "domains"), [("", 1), ("--micro-batch 3", 3), ("--method mabn", None)])
-def test_mabn_plus_takes_own_data_one_domain_a_pass(flags, domains):
-    assert parse(f"--data a {flags}").micro_batch == domains
+@pytest.mark.parametrize(
+    ("flags", "form", "domains"),
+    [
+        ("--method mabn-plus", "learned", 1),
+        ("--method mabn-plus --micro-batch 3", "learned", 3),
+        ("--method mabn-plus --no-back-off", "light", None),
+        ("--method mabn", "learned", None),
+    ],
+)
+def test_only_the_learned_form_takes_own_data_one_domain_a_pass(trained, flags, form, domains):
+    for start in "--data a", f"--reuse-joint {trained('--method mabn')}":
+        settings = parse(f"{start} {flags}")
+        assert (settings.adaptation, settings.micro_batch) == (form, domains)
 
 
 @pytest.mark.parametrize(
