@@ -77,7 +77,34 @@ def test_what_all_rows_of_a_latex_table_share_is_in_its_caption(write_run, repor
     reported()
     latex = (tmp_path / "out/report.tex").read_text()
     assert re.findall(r"(.*) & [0-9]", latex) == ["erm", "erm", "coral"]
-    assert "{digits, test: " in latex and "{digits, test\\_corrupted, corruptions=fog: " in latex
+    assert latex.count("Unless") == 1
+    assert r"{digits, test\_corrupted: scores (\%). Unless stated, corruptions=fog." in latex
+
+
+@pytest.mark.parametrize(
+    ("steps", "labels", "usual"),
+    [
+        ((7, 7, 9), ["erm", "coral", "irm, joint-steps=9"], ["joint-steps=7"]),
+        ((7, 8, 9), ["erm, joint-steps=7", "coral, joint-steps=8", "irm, joint-steps=9"], []),
+        ((7, 9), ["erm, joint-steps=7", "coral, joint-steps=9"], []),
+        # 400 steps follow from the epochs, so that row names none.
+        ((7, 7, 400), ["erm, joint-steps=7", "coral, joint-steps=7", "irm"], []),
+    ],
+)
+def test_labels_for_a_paper_leave_what_most_share_to_the_caption(
+    write_run, tmp_path, monkeypatch, steps, labels, usual
+):
+    for place, (method, count) in enumerate(zip(["erm", "coral", "irm"], steps, strict=False)):
+        write_run({"no_adapt": place / 4}, method=method, joint_steps=count)
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    assert report.main([str(tmp_path / "runs"), "--out", str(tmp_path / "out")]) == 0
+    latex, markdown = ((tmp_path / "out" / name).read_text() for name in ("report.tex", "report.md"))
+    assert re.findall(r"(.*) & [0-9]", latex) == labels
+    assert [label.get_text() for label in figures[0].axes[0].get_yticklabels()] == labels
+    for text in latex, markdown:
+        assert re.findall(r"Unless stated, (.*?)\.", text) == usual
+    assert "| erm, joint-steps=7 |" in markdown
 
 
 def test_a_name_stays_text_in_latex():

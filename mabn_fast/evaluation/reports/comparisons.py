@@ -12,7 +12,7 @@ from matplotlib.ticker import LogLocator
 from mabn_fast.evaluation.reports.groups import Study
 from mabn_fast.evaluation.reports.lettering import Lettering
 from mabn_fast.evaluation.reports.plots import BLUE, GREY, ORANGE, PAGE, Plot, means_and_errors, render
-from mabn_fast.evaluation.reports.summary import Line, by_split
+from mabn_fast.evaluation.reports.summary import Line, briefly_labelled, by_split, unless_stated
 
 _LONGEST = 60  # characters of a method's label
 _NAMED_DOMAINS = 20
@@ -24,17 +24,20 @@ def comparisons(study: Study, lines: list[Line]) -> Iterator[Plot]:
     key = study.overall
     for split, own in by_split([line for line in lines if line.is_headline and key in line.cells]):
         if len(own) > 1:
+            own, usual = briefly_labelled(own)
             own.sort(key=lambda line: line.cells[key].mean)
             names, how = [line.label for line in own], (own, key, metric, scale)
             caption = f"Each method's {split} score. Orange ones adapt on the very images that they predict."
+            caption += unless_stated(usual)
             yield render(f"{split}-methods", caption, names, partial(_scores, *how), _LONGEST)
             if any(line.seconds_per_image for line in own):
                 caption = f"The {split} score against the time to train, and to adapt and predict."
+                caption += unless_stated(usual)
                 yield render(f"{split}-time", caption, names, partial(_against_time, *how), _LONGEST)
 
     streams = sorted((line for line in lines if line.is_stream), key=lambda line: (line.split, line.row))
     for (split, row), alike in groupby(streams, lambda line: (line.split, line.row)):
-        own = list(alike)
+        own, usual = briefly_labelled(list(alike))
         for number, target in enumerate(study.targets, start=1):
             curves = {line.group.label: found for line in own if (found := _curves(line, target))}
             if curves:
@@ -42,6 +45,7 @@ def comparisons(study: Study, lines: list[Line]) -> Iterator[Plot]:
                 names = [*curves, *(domains if len(domains) <= _NAMED_DOMAINS else ())]
                 kind = f"{split}-{row}" + f"-{number}" * (len(study.targets) > 1)
                 caption = f"Along the {split} split{f' of {target}' if target else ''}, with no reset."
+                caption += unless_stated(usual)
                 yield render(kind, caption, names, partial(_stream, curves, study.classifies), _LONGEST)
 
 

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from mabn_fast.evaluation.reports.groups import Study
-from mabn_fast.evaluation.reports.summary import Line, by_split
+from mabn_fast.evaluation.reports.summary import Line, briefly_labelled, by_split, unless_stated
 from mabn_fast.evaluation.reports.tables import columns_of, figure
 
 PREAMBLE = (
@@ -33,15 +32,14 @@ def latex_tables(study: Study, lines: list[Line]) -> Iterator[str]:
     """For each split, each of our methods as it would be used, and in any stream."""
     for split, own in by_split([line for line in lines if line.is_headline or line.is_stream]):
         title, columns = columns_of(study, own)
-        common = [each for each in own[0].group.choices if all(each in line.group.choices for line in own)]
-        caption = escaped(f"{', '.join([study.title, split, *common])}: {title}.")
+        own, usual = briefly_labelled(own)
+        caption = escaped(f"{study.title}, {split}: {title}.{unless_stated(usual)}")
         caption += " Mean and sample deviation over seeds or folds."
         if any(line.sees_test_batch for line in own):
             caption += r" $\dagger$ Adapts on the very images that it predicts."
         rows = []
         for line in own:
-            group = replace(line.group, choices=[each for each in line.group.choices if each not in common])
-            name = escaped(replace(line, group=group).label) + r"$^\dagger$" * line.sees_test_batch
+            name = escaped(line.label) + r"$^\dagger$" * line.sees_test_batch
             cells = [
                 figure(line.cells[key], study.classifies) if key in line.cells else "" for key in columns
             ]

@@ -1,8 +1,8 @@
 """Means and deviations over a group's repeats, with the papers' figures after each row."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -78,6 +78,22 @@ def summarise(study: Study) -> list[Line]:
 def by_split(lines: list[Line]) -> Iterator[tuple[str, list[Line]]]:
     for split in sorted({line.split for line in lines}, key=lambda split: (split != "test", split)):
         yield split, [line for line in lines if line.split == split]
+
+
+def briefly_labelled(lines: list[Line]) -> tuple[list[Line], list[str]]:
+    """The lines without the choices that most of them share, and those choices, for a caption."""
+    counts = Counter(choice for line in lines for choice in line.group.choices)
+    named = Counter(choice.partition("=")[0] for choice in counts.elements())
+    # Only a setting that every line names, or the caption would be untrue of the rest.
+    usual = [c for c, n in counts.items() if 2 * n > len(lines) == named[c.partition("=")[0]]]
+    groups = (
+        replace(line.group, choices=[c for c in line.group.choices if c not in usual]) for line in lines
+    )
+    return [replace(line, group=group) for line, group in zip(lines, groups, strict=True)], usual
+
+
+def unless_stated(usual: list[str]) -> str:
+    return f" Unless stated, {', '.join(usual)}." if usual else ""
 
 
 def _mean(costs: list[float]) -> float | None:
