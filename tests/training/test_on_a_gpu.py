@@ -1,12 +1,15 @@
 """Every method, and an adapter of one's own model, on a real GPU against the CPU."""
 
+from collections import Counter
 from copy import deepcopy
+from unittest import mock
 
 import pytest
 import torch
 from tiny_runs import train_tiny, weights_of
 
 from mabn_fast import Adapter
+from mabn_fast.engine.graphs import CudaRecorder
 from mabn_fast.methods import METHODS
 from mabn_fast.models.network import build_model
 
@@ -28,8 +31,10 @@ def test_a_graphed_run_agrees_with_the_cpu(images, tmp_path, flags):
         return results["backend"], losses, torch.cat(weights)
 
     _, expected_losses, expected = outcome("cpu", "")
-    backend, losses, weights = outcome("gpu", "--device cuda")
+    with mock.patch.object(CudaRecorder, "replay", autospec=True, side_effect=CudaRecorder.replay) as replay:
+        backend, losses, weights = outcome("gpu", "--device cuda")
     assert backend in ("cuda", "triton")
+    assert max(Counter(call.args for call in replay.call_args_list).values(), default=0) > 1
     assert losses == pytest.approx(expected_losses, rel=0.01, abs=1e-4)
     assert_near(weights, expected, start=outcome("a step earlier", "--joint-steps 2")[2])
 
