@@ -290,9 +290,9 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
         asked.get("backbone") == "small" and base.get("backbone") != "small"
     ):  # a preset's weights can't fit it
         base = base | {"weights": "none"}
-    new_meta_stage = not stored or asked.get("reuse_joint")
-    if "blend" in asked or ("back_off" in asked and new_meta_stage):  # the light form's flags choose it
-        asked.setdefault("adaptation", "light")
+    if not stored or asked.get("reuse_joint"):  # a meta stage that is kept has settled these
+        implied = (pair for name, about in abouts().items() if name in asked for pair in about.implies)
+        asked = dict(implied) | asked
     if "." in asked.get("backbone", "") and not stored:  # timm's name for a model with its weights
         base = base | {"weights": f"timm/{asked['backbone'].removeprefix('timm/')}"}
     if asked.get("all_domains"):  # which leaves no test split
@@ -301,8 +301,8 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
     if (method := values.setdefault("method", Training.method)) not in METHODS:
         near = get_close_matches(method.lower(), METHODS, 1) or METHODS
         raise UserError(f"Unknown method '{method}'. Try {', '.join(near)}.")
-    if values.get("data") and (method, values.get("adaptation")) == ("mabn-plus", "learned"):
-        values.setdefault("micro_batch", 1)  # it keeps the support's activations too, of a model of any size
+    if values.get("data"):
+        values = {**_form(values).defaults_with_data, **values}
     known = declared(method)
     values = with_defaults({name: values.get(name, each.default) for name, each in known.items()})
     check_ranges(values)
@@ -330,16 +330,20 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
 
 def with_defaults(values: Values) -> Values:
     """Fill in the defaults that depend on other settings."""
-    kind = METHODS.get(values["method"], Method)
     defaults = {
         "image_size": 64 if values["backbone"] == "small" else 224,
         "joint_lr": 2e-3 if values["weights"] == "none" else 1e-4,
         **{"joint_epochs": 20, "meta_epochs": 10, "schedule": "cosine", "tent": "off", "adabn": False},
-        **kind.form_for(kind.options_from(values)).defaults,
+        **_form(values).defaults,
     }
     asked = {name for name, value in values.items() if value is not None}
     asked |= {name.replace("_epochs", "_steps") for name in asked}
     return values | {name: value for name, value in defaults.items() if name not in asked}
+
+
+def _form(values: Values) -> type[Method]:
+    kind = METHODS.get(values["method"], Method)
+    return kind.form_for(kind.options_from(values))
 
 
 def ignored(settings: Settings, names: Mapping[str, Any]) -> list[str]:

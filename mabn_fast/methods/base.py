@@ -72,6 +72,7 @@ class Method(nn.Module):
 
     options: Any  # a subclass declares its options by annotating this with a dataclass of them
     defaults: ClassVar[Mapping[str, Any]] = {}  # for the options whose default depends on the method
+    defaults_with_data: ClassVar[Mapping[str, Any]] = {}  # under --data, where a model may be of any size
 
     # "support": once a domain, from a few images. "batch": anew on the very images being predicted.
     adapts_on: ClassVar[Literal["support", "batch"] | None] = None

@@ -26,6 +26,7 @@ from mabn_fast.nn.affine import affine_call
 class MabnPlus(Method):
     options: MabnPlusOptions
     defaults: ClassVar = {"adabn": True, "meta_steps": 200}
+    defaults_with_data: ClassVar = {"micro_batch": 1}  # it keeps the support's activations too
     adapts_statistics = True
     adapts_on = "support"
     needs_batch_norm = True

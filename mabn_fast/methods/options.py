@@ -34,6 +34,7 @@ class About(NamedTuple):
     is_path: bool = False
     per_method: bool = False  # its default is the method's to choose
     essential: bool = False  # a method that lacks it refuses it, where others only warn
+    implies: tuple[tuple[str, Any], ...] = ()  # the defaults of other options, where this one is given
 
 
 def option(default: Any, *about: Any, **more: Any) -> Any:
@@ -138,6 +139,9 @@ class MamlOptions(OuterOptions):
     inner_lr: float = option(3e-4, "The rate of adapting: alpha in MABN's Eq. 3.", "test", risk="overflow")
 
 
+_LIGHT = (("adaptation", "light"),)
+
+
 @dataclass(frozen=True, kw_only=True)
 class MabnPlusOptions(MetaOptions):
     """Of both its forms."""
@@ -157,11 +161,14 @@ class MabnPlusOptions(MetaOptions):
         "light: the furthest that statistics move toward the support set's, before meta-training.",
         "meta",
         FRACTION,
+        implies=_LIGHT,
     )
     blend_lr: float = option(
         0.1, "The rate of the meta stage. learned scales its own by it.", "meta", risk="overflow"
     )
-    back_off: bool = option(True, "light: don't adapt to what the support set's classes explain.", "test")
+    back_off: bool = option(
+        True, "light: don't adapt to what the support set's classes explain.", "test", implies=_LIGHT
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
