@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from mabn_fast.adaptation.statistics import track_average
 from mabn_fast.data import Batch
 from mabn_fast.methods.base import Objective, Task
 from mabn_fast.methods.options import PenaltyOptions, between, option
@@ -46,15 +47,22 @@ class InvarNorm(SharedNorm):
         return [erm, *[tune] * self.options.tuning_steps, penalise]
 
     def joint_loss(self, batch: Batch) -> Tensor:
-        return self.own_statistics_loss(batch)[0]
+        """The ERM term: each domain's own statistics, with the shared gamma and beta."""
+        return self._risk(batch, self.shared_tables(batch.groups), "own")[0]
+
+    def shared_risk(self, batch: Batch) -> Tensor:
+        """R(phi, omega). This branch is the one that predicts, so its statistics are the ones to store."""
+        risk, statistics = self._risk(batch, self.shared_tables(batch.groups), "averaged")
+        track_average(self.norms, statistics)
+        return risk
 
     def own_risk(self, batch: Batch) -> Tensor:
         """R(phi, omega_d)"""
         tables = self.shared_tables(batch.groups) + self.offsets.index_select(0, batch.domains[:: batch.size])
-        return self.task.losses(
-            self.run(batch.augmented(), batch.group, tables, "own")[0], batch.labels
-        ).mean()
+        return self._risk(batch, tables, "own")[0]
 
     def penalty_loss(self, batch: Batch) -> Tensor:
-        outputs, _ = self.run(batch.augmented(), batch.group, self.shared_tables(batch.groups), "averaged")
-        return self.penalty(1.0) * (self.task.losses(outputs, batch.labels).mean() - self.own_risk(batch))
+        return self.penalty(1.0) * (self.shared_risk(batch) - self.own_risk(batch))
+
+    def observe(self, batch: Batch) -> None:
+        self.shared_risk(batch)

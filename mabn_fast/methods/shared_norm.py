@@ -18,6 +18,8 @@ from mabn_fast.models.network import Network
 from mabn_fast.nn.affine import affine_table
 from mabn_fast.nn.norms import Columns, joined
 
+Statistics = Literal["own", "averaged", "stored"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class NormOptions(Options):
@@ -42,11 +44,13 @@ class SharedNorm(Method):
 
     def own_statistics_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean loss with each group's own statistics and the shared affine, and those statistics."""
-        outputs, statistics = self.run(
-            batch.augmented(), batch.group, self.shared_tables(batch.groups), "own"
-        )
+        risk, statistics = self._risk(batch, self.shared_tables(batch.groups), "own")
         track_average(self.norms, statistics)
-        return self.task.losses(outputs, batch.labels).mean(), statistics
+        return risk, statistics
+
+    def _risk(self, batch: Batch, tables: Tensor, statistics: Statistics) -> tuple[Tensor, Tensor]:
+        outputs, used = self.run(batch.augmented(), batch.group, tables, statistics)
+        return self.task.losses(outputs, batch.labels).mean(), used
 
     def observe(self, batch: Batch) -> None:
         self.joint_loss(batch)
@@ -60,7 +64,7 @@ class SharedNorm(Method):
         return affine_table(self.network).expand(groups, -1, -1)
 
     def run(
-        self, images: Tensor, group: Tensor, tables: Tensor, statistics: Literal["own", "averaged", "stored"]
+        self, images: Tensor, group: Tensor, tables: Tensor, statistics: Statistics
     ) -> tuple[Tensor, Tensor]:
         """All groups in one pass. Returns the outputs, and the statistics used as [D, 2, channels]."""
         norms, groups, seen = self.norms, len(tables), {}

@@ -24,9 +24,9 @@ from torch import nn
 class Norm(nn.Module):
     """Eq. 1 for each domain's chunk. `how` is "own", "specific" (omega_d), "averaged" or "stored"."""
 
-    def __init__(self, layer, instance_norm):
+    def __init__(self, layer, instance_norm, tracked):
         super().__init__()
-        self.layer = layer
+        self.layer, self.tracked = layer, tracked
         self.offsets = nn.Parameter(torch.zeros(SOURCES, 2, layer.num_features, dtype=torch.float64))
         self.scores = nn.Parameter(torch.zeros(2, 2, dtype=torch.float64)) if instance_norm else None
 
@@ -34,7 +34,7 @@ class Norm(nn.Module):
         layer, chunks, outputs = self.layer, x.chunk(len(self.domains)), []
         self.seen = [torch.stack([c.mean((0, 2, 3)), c.var((0, 2, 3), correction=0)]) for c in chunks]
         average, stored = sum(self.seen) / len(chunks), (layer.running_mean, layer.running_var)
-        if self.how == "own":
+        if self.how == self.tracked:
             layer.running_mean, layer.running_var = 0.9 * torch.stack(stored) + 0.1 * average.detach()
         for domain, chunk, own in zip(self.domains, chunks, self.seen, strict=True):
             mean, var = {"averaged": average, "stored": stored}.get(self.how, own)
@@ -51,10 +51,10 @@ class Norm(nn.Module):
 
 
 class Paper:
-    def __init__(self, network, instance_norm):
+    def __init__(self, network, instance_norm, tracked="own"):
         for path, layer in list(network.named_modules()):
             if isinstance(layer, nn.BatchNorm2d):
-                network.set_submodule(path, Norm(layer, instance_norm))
+                network.set_submodule(path, Norm(layer, instance_norm, tracked))
         self.network, self.norms = network, [m for m in network.modules() if isinstance(m, Norm)]
         self.specific = [norm.offsets for norm in self.norms]
         self.shared = [p for p in network.parameters() if p not in set(self.specific)]
@@ -92,7 +92,8 @@ class Paper:
 )
 def test_invarnorm_follows_algorithm_1_with_one_optimiser(options):
     method, stock = method_and_stock("invarnorm", weight_decay=0.01, **options)
-    paper, step = Paper(stock, method.options.instance_norm), stepper(method, method.joint_updates())
+    paper = Paper(stock, method.options.instance_norm, tracked="averaged")
+    step = stepper(method, method.joint_updates())
     optimizer = paper.optimizer(options["optimizer"])
     for domains in (3, 0, 2), (2, 1, 3):
         first, *tuning, last = batches = [draw(domains) for _ in range(2 + method.options.tuning_steps)]
@@ -113,16 +114,26 @@ def test_what_each_phase_changes_and_its_passes(instance_norm):
     method, _ = method_and_stock("invarnorm", instance_norm=instance_norm)
     shared = {name for name in method.state_dict() if not name.endswith(("offsets", "num_batches_tracked"))}
     encoder = {f"{name}.weight" for name, m in method.named_modules() if isinstance(m, nn.Conv2d)}
-    passes = []
+    stored, passes = {name for name in shared if "running_" in name}, []
     norms(method)[0].register_forward_pre_hook(lambda _, x: passes.append(len(x[0])))
     # One pass over all domains for each risk. The penalty is the difference of two.
-    expected = (shared, [12]), ({"offsets"}, [12]), (encoder, [12, 12])
+    expected = (shared - stored, [12]), ({"offsets"}, [12]), (encoder | stored, [12, 12])
     for update, wanted in zip(method.joint_updates(), expected, strict=True):
         before = snapshot(method)
         passes.clear()
         stepper(method, [update])(draw())
         assert (changed(method, before), passes) == wanted
     assert method.offsets.flatten(1).any(1).tolist() == [True, False, True, True]
+
+
+@pytest.mark.parametrize("instance_norm", [False, True])
+def test_statistics_measured_on_a_batch_make_prediction_the_shared_branch(instance_norm):
+    method, stock = method_and_stock("invarnorm", instance_norm=instance_norm)
+    for layer in norms(method):
+        layer.momentum = 1.0
+    method.train().observe(batch := draw())
+    expected = Paper(stock, instance_norm).outputs(batch, "averaged")
+    assert_close(method.eval().predict(batch.augmented()), expected)
 
 
 def test_the_penalty_weight_counts_under_adam():
