@@ -1,6 +1,5 @@
 """Every method, and an adapter of one's own model, on a real GPU against the CPU."""
 
-from collections import Counter
 from copy import deepcopy
 from unittest import mock
 
@@ -9,7 +8,8 @@ import torch
 from tiny_runs import train_tiny, weights_of
 
 from mabn_fast import Adapter
-from mabn_fast.engine.graphs import CudaRecorder
+from mabn_fast.engine import loop
+from mabn_fast.engine.graphs import Graphed
 from mabn_fast.methods import METHODS
 from mabn_fast.models.network import build_model
 
@@ -23,6 +23,12 @@ def assert_near(found, expected, start):
 
 @pytest.mark.parametrize("flags", [*METHODS, "mabn-plus --adaptation light", "mabn-plus --gradient-steps 1"])
 def test_a_graphed_run_agrees_with_the_cpu(images, tmp_path, flags):
+    steps = []
+
+    def graphed_step(*args, **options):
+        steps.append(Graphed(*args, **options))
+        return steps[-1]
+
     def outcome(name, more):
         results = train_tiny(images, tmp_path / name, f"--optimizer sgd --method {flags} {more}")
         records = [record for stage in results["history"].values() for record in stage]
@@ -31,10 +37,10 @@ def test_a_graphed_run_agrees_with_the_cpu(images, tmp_path, flags):
         return results["backend"], losses, torch.cat(weights)
 
     _, expected_losses, expected = outcome("cpu", "")
-    with mock.patch.object(CudaRecorder, "replay", autospec=True, side_effect=CudaRecorder.replay) as replay:
+    with mock.patch.object(loop, "Graphed", graphed_step):
         backend, losses, weights = outcome("gpu", "--device cuda")
     assert backend in ("cuda", "triton")
-    assert max(Counter(call.args for call in replay.call_args_list).values(), default=0) > 1
+    assert steps and all(step._recorder for step in steps)
     assert losses == pytest.approx(expected_losses, rel=0.01, abs=1e-4)
     assert_near(weights, expected, start=outcome("a step earlier", "--joint-steps 2")[2])
 
