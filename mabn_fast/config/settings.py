@@ -290,9 +290,11 @@ def resolve(*layers: Values, stored: Values | None = None) -> Settings:
         asked.get("backbone") == "small" and base.get("backbone") != "small"
     ):  # a preset's weights can't fit it
         base = base | {"weights": "none"}
-    if not stored or asked.get("reuse_joint"):  # a meta stage that is kept has settled these
-        implied = (pair for name, about in abouts().items() if name in asked for pair in about.implies)
-        asked = dict(implied) | asked
+    new_meta_stage = not stored or asked.get("reuse_joint")
+    for name, about in abouts().items():
+        # A flag that only changes scoring can't overrule how a kept model was trained.
+        if name in asked and (new_meta_stage or about.affects != "test"):
+            asked = dict(about.implies) | asked
     if "." in asked.get("backbone", "") and not stored:  # timm's name for a model with its weights
         base = base | {"weights": f"timm/{asked['backbone'].removeprefix('timm/')}"}
     if asked.get("all_domains"):  # which leaves no test split
