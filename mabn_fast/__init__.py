@@ -36,6 +36,8 @@ def load(
     device: str = "auto",
     learned: str | os.PathLike[str] | None = None,
     *,
+    reference: Any = None,
+    batch_size: int | None = None,
     keep_shape: bool = False,
     value_range: tuple[float, float] | None = None,
     stack: str | int | None = None,
@@ -44,7 +46,8 @@ def load(
 ) -> Adapter:
     """The adapter of a finished run, or of a timm or transformers model, by its hub id or folder.
 
-    `learned` is a file that the same model's adapter saved after `fit`. `keep_shape` shows a hub model the
+    `reference` is images on which the model works. A run brings its own.
+    `learned` is a file that the same model's adapter saved. `keep_shape` shows a hub model the
     whole frame, uncropped. `value_range` gives black and white in images of more than 8 bits, and `stack`
     how to read a stack. `task` is "classification", "multi-label" or "regression", for a hub model whose
     config doesn't say. `imports` names the modules of a run's own backbone or method.
@@ -53,7 +56,14 @@ def load(
     from mabn_fast.serve.adapter import Adapter
 
     served = open_model(name, device, keep_shape, task, imports)
-    return Adapter(served, learned=learned, value_range=value_range, stack=stack)
+    return Adapter(
+        served,
+        learned=learned,
+        reference=reference,
+        batch_size=batch_size,
+        value_range=value_range,
+        stack=stack,
+    )
 
 
 def __getattr__(name: str) -> Any:

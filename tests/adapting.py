@@ -12,3 +12,8 @@ def support_of(batches):
 
 def by_default(norms, batches):
     return guarded.adapt(Subject(norms), support_of(batches), DEFAULT)
+
+
+def blended_table(norms, batches):
+    """Whatever the guard would say."""
+    return DEFAULT.adapt(norms, support_of(batches)).table

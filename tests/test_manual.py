@@ -103,6 +103,8 @@ def test_microscope():
 def test_own_model(any_outputs):
     torch.save(models.resnet18(num_classes=3).state_dict(), "model.pt")
     files = write(Path("clinic"), "123")
+    dim = {"save": lambda path, pixels: Image.fromarray(pixels[..., :3] // 8).save(path)}
+    write(Path("training"), "123456", **dim)
     page = follow("own-model.md")
     assert page["site"].advice == "use" and Path("clinic.safetensors").exists()
     page["model"].eval().load_state_dict(torch.load("clinic.pt"))
@@ -132,7 +134,7 @@ def test_the_readme_and_the_commands_page():
         if "scripts/" not in text and "onnxruntime" not in text
     ]
     model, (images, labels) = classifier(), labelled(32)
-    page = run(blocks, model=model, unlabeled_images=faded(images))
+    page = run(blocks, model=model, source_images=labelled(64)[0], unlabeled_images=faded(images))
     assert accuracy(page["adapted"], faded(images), labels) > accuracy(model, faded(images), labels) + 0.2
     assert len(rows_of("predictions.csv")) == 6 and Path("model.pt").exists()
     assert json.loads(Path("scores.json").read_bytes())["sites"].keys() == {"photo", "sketch"}

@@ -67,6 +67,11 @@ def _frozen():
     return nn.Sequential(backbone, head).eval()
 
 
+def trained(model, steps=100):
+    _train(model, lambda: labelled(32), steps, 0.01)
+    return model.eval()
+
+
 def _train(model, batch, steps, rate):
     optimizer = torch.optim.Adam(model.parameters(), rate)
     for _ in range(steps):

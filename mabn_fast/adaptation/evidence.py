@@ -9,6 +9,9 @@ its pretraining. Every site then looks shifted, and "correcting" it wrecks the m
 The second line checks where scores' average goes, so the first leaves that out of their change. Nothing
 can tell where values' average belongs, so it counts, unless the adaptation was trained on targets.
 Each is a paired test over the images.
+
+A gross shift may have left the model sure of one wrong class, so its answers then need only be half as sure.
+With a reference as well, the statistics aren't in doubt, and what the model saw before needn't survive.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,6 +30,7 @@ MOST_VALUES = 2**18  # of one output for one image, so a very wide one has fewer
 RULED_OUT = -100.0  # the logit that stands for -inf: about the log of the least probability in fp32
 LABELS = 1024  # among which a detector's are counted
 
+_REFERENCE = "A reference, of images on which the model works, would let it adapt."
 _OVERRIDE = 'A method that you name, such as "adabn", is applied anyway: check it on labelled images.'
 
 
@@ -37,25 +41,38 @@ class Answers(NamedTuple):
     task: Task  # unless it is regression, the one value is the scores, [images, classes or labels, ...]
 
 
-def objection(before: Sequence[Answers], after: Sequence[Answers], trained: bool = False) -> str | None:
-    """Why to keep the model as it was, unless the evidence is for the site. Each has an entry a batch."""
+def objection(
+    before: Sequence[Answers],
+    after: Sequence[Answers],
+    trained: bool = False,
+    shifted: bool = False,
+    measured: bool = False,
+) -> str | None:
+    """Why to keep the model as it was, unless the evidence is for the site. Each has an entry a batch.
+
+    The site is `shifted` beyond what content explains, and the change was `measured` against a reference.
+    """
+    is_certain = shifted and measured
     both = [*before, *after]
     members = [_halves(parts) for parts in zip(*(each.values for each in both), strict=False)]
     if not all(part.isfinite().all() for member in members for part in member):
         return "The model's activations overflow on some of these images."
+    if (tasks := {each.task for each in both}) == {"classification"}:
+        members = [(old - old.mean(1, keepdim=True), new - new.mean(1, keepdim=True)) for old, new in members]
     if not (members := [(old, new) for old, new in members if (old != old[0]).any()]):
         return (
             "Nothing in the model's outputs tells these images apart, so adapting can't be checked. "
             f"If the model rounds or filters its scores, give the part before that. {_OVERRIDE}"
         )
-    if not all(_survives(*member) for member in members):
+    if not is_certain and not all(_survives(*member) for member in members):
         return (
             "Adapting would replace much of what the model now sees in these images. That happens if its "
-            f"batch norms were frozen in training, or if the images show a single class. {_OVERRIDE}"
+            "batch norms were frozen in training, or if the images show a single class. "
+            f"{_OVERRIDE if measured else _REFERENCE}"
         )
-    if (tasks := {each.task for each in both}) in ({"classification"}, {"multi-label"}):
-        return _objection_to_shares(_shares(torch.cat(members[0]).double(), *tasks).chunk(2))
-    if not trained and not all(_survives(*member, counts_average=True) for member in members):
+    if tasks in ({"classification"}, {"multi-label"}):
+        return _objection_to_shares(_shares(torch.cat(members[0]).double(), *tasks).chunk(2), shifted)
+    if not (trained or is_certain) and not all(_survives(*member, counts_average=True) for member in members):
         return (
             "Adapting would move the model's values by more than they differ between these images. If they "
             f'are the logits of labels, say so with task="multi-label". Or fit with targets. {_OVERRIDE}'
@@ -72,11 +89,12 @@ def _shares(scores: Tensor, task: Task) -> Tensor:
     return torch.stack([1 - present, present], 1)
 
 
-def _objection_to_shares(shares: Sequence[Tensor]) -> str | None:
+def _objection_to_shares(shares: Sequence[Tensor], shifted: bool) -> str | None:
     old, new = (part.movedim(1, -1).reshape(len(part), -1, part.shape[1]) for part in shares)
     # Where one class prevails, a shift and a lopsided mix look alike, so the model gets the benefit of doubt.
     lowest = 0 if old.mean((0, 1)).max() > 0.5 else -CHANCE
-    if _significance((new.amax(2) - old.amax(2)).mean(1)) < lowest:
+    chance, was, now = 1 / old.shape[2], old.amax(2).mean(1), new.amax(2).mean(1)
+    if 2 * (now.mean() - chance) < was.mean() - chance if shifted else _significance(now - was) < lowest:
         return (
             "Adapting would make the model less sure of these images, as it does where most are of one "
             f"class. Adapt to a more varied set. {_OVERRIDE}"
@@ -84,6 +102,32 @@ def _objection_to_shares(shares: Sequence[Tensor]) -> str | None:
     if _significance(_variety(new) - _variety(old)) < -CHANCE:
         return f"Adapting would push the model's answers for these images toward one class. {_OVERRIDE}"
     return None
+
+
+def averaged(answers: Sequence[Answers]) -> list[Answers]:
+    """With only what `class_shares` needs, so that those of many images stay small."""
+    return [
+        each._replace(values=[] if (own := class_shares([each])) is None else [own.log()]) for each in answers
+    ]
+
+
+def class_shares(answers: Sequence[Answers]) -> Tensor | None:
+    """[images, classes]: each one's probabilities, averaged over any positions. None for other tasks."""
+    if any(each.task != "classification" for each in answers):
+        return None
+    scores = [each.values[0] for each in answers]
+    if len({each.shape[1] for each in scores}) != 1:
+        return None
+    return torch.cat([each.softmax(1).reshape(*each.shape[:2], -1).mean(2) for each in scores])
+
+
+def skew(shares: Tensor, usual: Tensor | None) -> float:
+    """The squared distance of their mix from the usual one, or else from an even one, over that of a single
+    image. So it is 1 for one of even classes, and more for a rare class."""
+    even = torch.full_like(shares[0], 1 / shares.shape[1])
+    usual = usual.to(shares) if usual is not None and usual.shape == even.shape else even
+    distance = (shares.mean(0) - usual).square().sum() - shares.var(0).sum() / len(shares)
+    return float((distance / (1 - usual.square().sum())).nan_to_num().clamp(min=0))
 
 
 def answers(outputs: Any, count: int, task: Task | None) -> list[Answers]:

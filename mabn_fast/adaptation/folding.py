@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mabn_fast.adaptation.patches import folded_into
 from mabn_fast.errors import UserError
 from mabn_fast.nn.norms import Norms
 
@@ -27,6 +29,19 @@ def write_weights(model: nn.Module, site: Mapping[str, Tensor]) -> None:
     for name, module, own, old in list(_holders(model)):
         if (values := weights.get(name)) is not None:
             setattr(module, own, written.setdefault(id(values), _like(old, values)))
+
+
+@torch.no_grad()
+def write_layers(model: nn.Module, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+    """Patch maps of layers' inputs, and scales and shifts of their outputs."""
+    for name, map_ in inputs.items():
+        layer: Any = model.get_submodule(name)
+        layer.weight = _like(layer.weight, folded_into(layer.weight, map_.to(layer.weight.device)))
+    for name, pair in outputs.items():
+        layer = model.get_submodule(name)
+        scale, shift = pair.to(layer.weight.device)
+        layer.weight = _like(layer.weight, layer.weight * scale.view(-1, *[1] * (layer.weight.dim() - 1)))
+        layer.bias = _like(layer.bias, layer.bias * scale + shift)
 
 
 def by_holder(model: nn.Module, site: Mapping[str, Tensor]) -> dict[str, Tensor]:

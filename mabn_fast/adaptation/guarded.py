@@ -16,10 +16,14 @@ from mabn_fast.errors import UserError
 def adapt(subject: Subject, support: Support, adaptation: Adaptation, named: str | None = None) -> Site:
     """The change is kept only if the guard advises "use", unless the user has `named` the adaptation."""
     count = len(support.images)
-    if unsuited := adaptation.unsuited(subject.norms, subject.task):
+    unsuited = adaptation.unsuited(subject.norms, subject.task)
+    if unsuited and not (adaptation.takes_reference and support.reference):
+        unsuited += (
+            " With a reference, of images on which it works, any model adapts." * adaptation.takes_reference
+        )
         if named:
             raise UserError(f"{named} doesn't suit this model. {unsuited}")
-        return Site(NO_CHANGE, count, "unneeded", unsuited)
+        return Site(NO_CHANGE, count, "unusable", unsuited)
     is_own = adaptation is subject.own and not isinstance(adaptation, Online)
     # A paper's method was chosen for this run, and so counts as trained with it.
     guard = Guard(subject, support, adaptation.trained or (is_own and not adaptation.includes_guard))
@@ -30,6 +34,6 @@ def adapt(subject: Subject, support: Support, adaptation: Adaptation, named: str
     if is_own:  # in one pass, as in its training
         given = replace(given, batch_size=count)
     change = adaptation.adapt(subject.norms, given)
-    if advice == "use" and (objection := guard.objection(change)):
+    if advice == "use" and (objection := guard.objection(change, adaptation)):
         return Site(change if named else NO_CHANGE, count, "unusable", objection, named)
     return Site(change, count, advice, reason, named)

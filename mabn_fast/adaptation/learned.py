@@ -15,14 +15,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.adaptation.blend import blended, one_pass
+from mabn_fast.adaptation.blend import blended, in_turn
 from mabn_fast.adaptation.logits import Task
 from mabn_fast.adaptation.moments import Moments
 from mabn_fast.adaptation.precision import widened
 from mabn_fast.adaptation.protocol import Adaptation, Support
 from mabn_fast.adaptation.site import Change
 from mabn_fast.adaptation.steps import GradientSteps, InnerLoss
-from mabn_fast.nn.norms import Norms, Pair
+from mabn_fast.nn.norms import Columns, Norms, Pair, joined
 
 STEPPED_ON = 32  # of a site's images, or a whole batch if that is more
 FINDINGS, RANK = 8, 16
@@ -75,12 +75,28 @@ class LearnedAdaptation(nn.Module, Adaptation):
         return self.steps(norms, tables, images, counts) if self.steps else tables
 
     def blend(self, norms: Norms, batches: Iterable[Tensor], distinct: Tensor | None = None) -> Tensor:
-        def rule(i: int, site: Moments, depth: float) -> Pair:
-            heed = (1 - depth) ** 2 if self.imitates else 1
-            (gamma, beta), (scale, shift) = norms[i].affine, self.corrections[str(i)](site, depth, heed)
-            return gamma * scale, beta + gamma * shift
+        """Each norm sees the images as the norms before it have corrected them.
 
-        return one_pass(norms, batches, rule, distinct)
+        With `distinct`, as in `Moments`, there is a table for each domain.
+        """
+        sites = {i: Moments(norm.stored, norm.eps, distinct) for i, norm in enumerate(norms) if norm.stored}
+        depths = {i: place / max(len(sites) - 1, 1) for place, i in enumerate(sites)}
+        affines, domains = [norm.affine for norm in norms], () if distinct is None else distinct.shape
+
+        def columns(i: int, x: Tensor) -> Columns:
+            gamma, beta = norms[i].affine
+            if i not in sites or not x.numel():
+                return Columns(gamma, beta)
+            sites[i].add(x)
+            heed = (1 - depths[i]) ** 2 if self.imitates else 1
+            scale, shift = self.corrections[str(i)](sites[i], depths[i], heed)
+            affines[i] = gamma * scale, beta + gamma * shift
+            return Columns(*affines[i], in_turn(x, *domains))
+
+        with norms.lend(columns):
+            for images in batches:
+                norms.model(images)
+        return joined([[each.expand(*domains, -1) for each in affine] for affine in affines])
 
 
 class Correction(nn.Module):

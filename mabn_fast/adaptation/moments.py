@@ -1,4 +1,6 @@
-"""What a stream of images looks like to one batch norm, in constant memory."""
+"""What a stream of images looks like to one layer, in constant memory."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -6,27 +8,27 @@ from torch import Tensor
 from mabn_fast.adaptation.precision import widened
 from mabn_fast.adaptation.statistics import pool
 from mabn_fast.functional.statistics import domain_statistics
-from mabn_fast.nn.norms import Norm
+from mabn_fast.nn.norms import Pair
 
 TINY = 1e-12  # in place of a zero that would make a gradient NaN
+NEGLIGIBLE = 0.25  # of a yardstick: a gap under half the distance between images changes few answers
 
 
 class Moments:
     """Each image has a mean and a deviation in each channel. These are their average and their variance.
 
-    The units are the stored statistics', so the training images together have mean 0 and variance 1.
+    The units are those of the given statistics, so the images that those are of have mean 0 and variance 1.
 
     With `distinct`, it follows D domains at once: a batch holds each one's images in turn, of which those
     shares [D] aren't repeats. A channel's values are then [D, C], and the layer's [D, 1].
     """
 
-    def __init__(self, norm: Norm, distinct: Tensor | None = None) -> None:
-        assert norm.stored
-        stored = widened(torch.stack(norm.stored))
-        self.origin, self.unit = stored[0], (stored[1] + norm.eps).sqrt()
-        self.floor = norm.eps / self.unit.square()  # with eps, a channel that stays dead has variance 1
+    def __init__(self, statistics: Pair, eps: float, distinct: Tensor | None = None) -> None:
+        stored = widened(torch.stack(statistics))
+        self.origin, self.unit = stored[0], (stored[1] + eps).sqrt()
+        self.floor = eps / self.unit.square()  # with eps, a channel that stays dead has variance 1
         # A channel that was constant in training has no deviation to measure by: any stir would look huge.
-        live = (stored[1] > norm.eps).to(stored.dtype)
+        live = (stored[1] > eps).to(stored.dtype)
         self._shares = live / live.sum().clamp(min=1)
         self._domains = () if distinct is None else distinct.shape
         self._distinct = stored.new_ones(()) if distinct is None else distinct[:, None].to(stored.dtype)
@@ -80,3 +82,10 @@ class Moments:
     def spread(self) -> Tensor:
         """That distance between one image and the average image, in units of the site's variance."""
         return self.over_channels((self.scatter.sum(0) / self.variance).nan_to_num())
+
+
+def at_both_ends(layers: Sequence[Pair]) -> tuple[float, float]:
+    """From each layer's gap and yardstick, their ratio in the first quarter of the layers and in the last."""
+    pairs, quarter = torch.stack([*map(torch.stack, layers)]), max(len(layers) // 4, 1)
+    early, late = (part.sum(0) for part in (pairs[:quarter], pairs[-quarter:]))
+    return float(early[0] / (early[1] + TINY)), float(late[0] / (late[1] + TINY))

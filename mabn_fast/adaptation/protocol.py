@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mabn_fast.adaptation.logits import Task
+from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.site import Change
 from mabn_fast.nn.norms import Norms
 
@@ -19,6 +20,7 @@ class Support:
     images: Sequence[Tensor]  # as they were read
     batch_size: int
     prepare: Callable[[list[Tensor]], Tensor] = torch.stack
+    reference: Reference | None = None
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.prepare, in_batches(self.images, self.batch_size))
@@ -29,6 +31,9 @@ class Adaptation:
 
     includes_guard = False
     """The guard is part of it, so a study scores it behind the guard. A paper's is scored as published."""
+
+    takes_reference = False
+    """It moves the site toward `Support.reference` where there is one, and then suits any model."""
 
     @property
     def trained(self) -> bool:

@@ -23,16 +23,26 @@ class Change:
     """[2, channels]: the norms' gamma and beta."""
     named: Tensors = field(default_factory=dict)
     """Weights by their names in the model or, for a method with its own `predict`, whatever that takes."""
+    inputs: Tensors = field(default_factory=dict)
+    """By a convolution's name, the patch map of its input."""
+    outputs: Tensors = field(default_factory=dict)
+    """By a layer's name, [2, channels]: a scale and a shift of its output."""
 
     @classmethod
     def of(cls, tensors: Tensors) -> Self:
         """From the flat form, which files and methods use."""
         named = dict(tensors)
-        return cls(named.pop("table", None), named)
+        inputs, outputs = (
+            {key.removeprefix(kind): named.pop(key) for key in tensors if key.startswith(kind)}
+            for kind in ("input:", "output:")
+        )
+        return cls(named.pop("table", None), named, inputs, outputs)
 
     @property
     def tensors(self) -> Tensors:
-        return self.named if self.table is None else {"table": self.table} | self.named
+        flat = {f"input:{name}": each for name, each in self.inputs.items()} | self.named
+        flat |= {f"output:{name}": each for name, each in self.outputs.items()}
+        return flat if self.table is None else {"table": self.table} | flat
 
     def __bool__(self) -> bool:
         return bool(self.tensors)

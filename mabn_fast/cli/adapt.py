@@ -35,9 +35,9 @@ def _adapt(
         device: auto, cpu, cuda or cuda:N.
     """
     check_suffix(out, ".safetensors")
-    adapter = reading.load(model, device)
+    adapter, model_files = reading.load(model, device)
     files = [name for given in images for name in list_files(given, adapter.served.reader, reading)]
-    check_destination(out, [*adapter.served.files, *images, *files])
+    check_destination(out, [*model_files, *images, *files])
     site = adapt_to_files(adapter, files, support, method)
     if site is None:
         raise UserError("There are no readable images to adapt to.")

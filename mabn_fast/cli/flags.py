@@ -7,13 +7,15 @@ from typing import Annotated
 
 import tyro
 
-import mabn_fast
 from mabn_fast.adaptation.logits import Task
 from mabn_fast.adaptation.registry import ADAPTATIONS
 from mabn_fast.data.layout import Layout
 from mabn_fast.engine.storage import is_stream
 from mabn_fast.errors import UserError
+from mabn_fast.loading import open_model
 from mabn_fast.serve.adapter import Adapter
+from mabn_fast.serve.learning import is_saved
+from mabn_fast.serve.listing import list_files
 
 IMPORT_HELP = "The modules of your own backbone or method. A stored run imports none that isn't named here."
 Imports = Annotated[tuple[str, ...], tyro.conf.arg(name="import", help=IMPORT_HELP)]
@@ -25,6 +27,9 @@ NamedMethod = Annotated[str | None, tyro.conf.arg(help=_METHOD_HELP)]
 class Reading(Layout):
     """How the images are listed and read."""
 
+    reference: str | None = None
+    """A folder or manifest of images on which the model works, or a file that adapter.save wrote. With it,
+    any model adapts. Default: a run's own."""
     keep_shape: bool = False
     """Show a hub model the whole frame, in its own shape, where its preprocessing would crop the middle."""
     value_range: tuple[float, float] | None = None
@@ -36,19 +41,26 @@ class Reading(Layout):
     """What a hub model's outputs mean, where its config doesn't say."""
     imports: Imports = ()
 
-    def load(self, model: str, device: str) -> Adapter:
-        names = "keep_shape", "value_range", "stack", "task", "imports"
-        return mabn_fast.load(model, device, **{name: getattr(self, name) for name in names})
+    def load(self, model: str, device: str) -> tuple[Adapter, list[str]]:
+        """Also gives the files that it came from, which no output may overwrite."""
+        served = open_model(model, device, self.keep_shape, self.task, self.imports)
+        reference: str | list[str] | None = self.reference
+        files = [*map(str, served.files), *filter(None, [self.reference])]
+        if self.reference is not None and not is_saved(self.reference):
+            files += (reference := list_files(self.reference, served.reader, self))
+        return Adapter(served, reference=reference, value_range=self.value_range, stack=self.stack), files
 
 
 PLAINLY = Reading()
 
 
-def check_site_flags(site: str | None, each_site: bool, support: int | None, method: str | None) -> None:
+def check_site_flags(site: str | None, each_site: bool, *how: object) -> None:
     if each_site and site is not None:
         raise UserError("Give --site or --each-site, not both.")
-    if not each_site and (support, method) != (None, None):
-        raise UserError("--support and --method say how --each-site adapts. Add it, or leave them out.")
+    if not each_site and any(each is not None for each in how):
+        raise UserError(
+            "--reference, --support and --method say how --each-site adapts. Add it, or leave them out."
+        )
 
 
 def check_suffix(out: str, *honoured: str) -> str:
@@ -62,9 +74,9 @@ def check_suffix(out: str, *honoured: str) -> str:
 
 
 def unrepeated(argv: list[str] | None) -> list[str]:
-    """Refuses a second --site or --out, of which the parser would silently keep the last."""
+    """Refuses a second --site, --out or --reference, of which the parser would silently keep the last."""
     words = sys.argv[1:] if argv is None else argv
-    for flag in "--site", "--out":
+    for flag in "--site", "--out", "--reference":
         if sum(word.partition("=")[0] == flag for word in words) > 1:
             raise UserError(f"{flag} is given more than once, and takes one. Run the command for each.")
     return words

@@ -57,9 +57,9 @@ def _predict(
     """
     if not images:
         raise UserError("Name the images to predict, after the model.")
-    check_site_flags(site, each_site, support, method)
+    check_site_flags(site, each_site, support, method, reading.reference)
     check_suffix(out, *predictions.SEPARATORS)
-    adapter = reading.load(model, device)
+    adapter, model_files = reading.load(model, device)
     served = adapter.served
     if not served.classes and served.task != "regression":
         raise UserError(f"{model} is not a classifier. In Python, adapter.outputs() gives what it returns.")
@@ -73,7 +73,7 @@ def _predict(
     else:
         files = [name for given in images for name in list_files(given, served.reader, reading)]
     adapted = None if site is None else adapter.load_site(site)
-    inputs = [*map(str, served.files), *filter(None, [site]), *files]
+    inputs = [*model_files, *filter(None, [site]), *files]
     path = check_destination(out, [*inputs, *images])
     # With the inputs, all that the rows depend on.
     model_in_use = served.identity, adapter.classes, choose_device(device)

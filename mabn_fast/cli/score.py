@@ -60,17 +60,15 @@ def _score(
         support: With --each-site, the most images to adapt to. Default: a run's own --support, or 128.
         device: auto, cpu, cuda or cuda:N.
     """
-    check_site_flags(site, each_site, support, method)
+    check_site_flags(site, each_site, support, method, reading.reference)
     outputs = [] if out is None else _outputs(out)
-    adapter = reading.load(model, device)
+    adapter, model_files = reading.load(model, device)
     if not adapter.classes:
         raise UserError(f"{model} is not a classifier, and score counts classes.")
     if (task := task_of(adapter.served, len(adapter.classes))) != "classification":
         raise UserError(f"The task of {model} is {task}, and score counts one class an image. Use predict.")
     data = list_labelled(labelled, adapter.served, reading, needs_sites=each_site)
-    paths = [
-        check_destination(name, [*adapter.served.files, site, labelled, *data.labels]) for name in outputs
-    ]
+    paths = [check_destination(name, [*model_files, site, labelled, *data.labels]) for name in outputs]
 
     use_of = uses_of_images(adapter.served, labelled, reading)
 

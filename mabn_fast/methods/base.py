@@ -178,7 +178,11 @@ class Method(nn.Module):
         if "two domains" in cls.needs and task.sources < 2:
             raise UserError("it compares source domains, and the data has only one.")
         subject = (method := cls(network, task, options)).subject()
-        if subject.own and (why := subject.own.unsuited(subject.norms, subject.task)):
+        if (
+            subject.own
+            and not subject.own.takes_reference
+            and (why := subject.own.unsuited(subject.norms, subject.task))
+        ):
             raise UserError(why)
         return method
 

@@ -1,13 +1,16 @@
 """Building a method's model, and storing it with all that is needed to build it again."""
 
+import base64
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import safetensors.torch
 import torch
 from torch import nn
 
 from mabn_fast import convert, migrations, own_code
+from mabn_fast.adaptation.reference import Reference
 from mabn_fast.data import Preprocessing
 from mabn_fast.engine import load_tensors, save_tensors
 from mabn_fast.errors import UserError
@@ -93,9 +96,21 @@ class Blueprint:
 
 
 def save_model(
-    path: Path, method: Method, blueprint: Blueprint, history: dict[str, Any], seen: Seen | None = None
+    path: Path,
+    method: Method,
+    blueprint: Blueprint,
+    history: dict[str, Any],
+    seen: Seen | None = None,
+    reference: Reference | None = None,
 ) -> None:
-    metadata = {"blueprint": blueprint.to_store(), "history": history, "seen": seen and seen.to_store()}
+    metadata: dict[str, Any] = {
+        "blueprint": blueprint.to_store(),
+        "history": history,
+        "seen": seen and seen.to_store(),
+    }
+    if reference:  # among the metadata, so that the file's tensors still load strictly as a state dict
+        own = {key: each.cpu().contiguous() for key, each in reference.tensors.items()}
+        metadata["reference"] = base64.b64encode(safetensors.torch.save(own)).decode()
     save_tensors(path, method.state_dict(), "model", metadata)
 
 
@@ -103,6 +118,12 @@ def seen_by(path: Path) -> Seen | None:
     """An older model has no record of its images."""
     stored = load_tensors(path, "model")[1].get("seen")
     return Seen.from_stored(stored) if stored else None
+
+
+def reference_of(path: Path, device: torch.device) -> Reference | None:
+    """An older model has none."""
+    stored = load_tensors(path, "model")[1].get("reference")
+    return Reference.taken_from(safetensors.torch.load(base64.b64decode(stored)), device) if stored else None
 
 
 def load_model(path: Path) -> tuple[Method, Blueprint]:

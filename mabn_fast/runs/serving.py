@@ -14,7 +14,7 @@ from mabn_fast.models.network import Network, build_model
 from mabn_fast.nn.conversion import revert
 from mabn_fast.options import likely_cause
 from mabn_fast.runs.folder import RunFolder
-from mabn_fast.runs.model import Blueprint, load_model
+from mabn_fast.runs.model import Blueprint, load_model, reference_of
 from mabn_fast.serve.checking import made_up
 from mabn_fast.serve.pictures import RunReader
 from mabn_fast.serve.served import Origin, Served
@@ -46,6 +46,7 @@ def open_run(run: Path, device: torch.device, keep_shape: bool) -> Served:
         batch_size=options.batch_size,
         overflow=f"Train it again with a lower {likely_cause('overflow', options)}.",
         files=[file],
+        reference=reference_of(file, device),
         origin=_origin(blueprint),
     )
 

@@ -21,7 +21,7 @@ from mabn_fast.runs.datasets import OpenData
 from mabn_fast.runs.folder import Fingerprint, RunFolder
 from mabn_fast.runs.given_classifier import check_classifier
 from mabn_fast.runs.learning_check import learned_nothing
-from mabn_fast.runs.model import Blueprint, load_into, save_model, seen_by
+from mabn_fast.runs.model import Blueprint, load_into, reference_of, save_model, seen_by
 from mabn_fast.runs.refresh import source_epoch
 from mabn_fast.runs.results import check_scoring, score_run
 from mabn_fast.runs.reuse import check_reuse
@@ -92,6 +92,7 @@ class Trainer:
                 self._ensure(folder.joint, is_meta=False)
                 self._ensure(folder.model, is_meta=True)
                 world.on_main(folder.drop_checkpoints)  # any that a kill left beside the saved model
+                self.evaluator.reference = reference_of(folder.model, world.device)
                 try:
                     if own := self.evaluator.subject.own:
                         own.calibrate(Norms.every(self.method.eval().network), source_epoch(self.evaluator))
@@ -192,7 +193,10 @@ class Trainer:
             for stage in stages:
                 self._train(stage)
             seen = self._seen(folder.joint if is_meta else taken.joint if taken else None)
-            world.on_main(partial(save_model, path, self.method, self.blueprint, self.history, seen))
+            reference = self.evaluator.measure_reference() if is_meta else None
+            world.on_main(
+                partial(save_model, path, self.method, self.blueprint, self.history, seen, reference)
+            )
             world.on_main(folder.drop_checkpoints)
         self.history, _ = load_into(self.method, path)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mabn_fast.adaptation.online import Online
 from mabn_fast.adaptation.protocol import Adaptation
+from mabn_fast.adaptation.reference import FEWEST, IMAGES, Reference
 from mabn_fast.adaptation.site import Change
 from mabn_fast.adaptation.tent import Tent
 from mabn_fast.data import Batch, Dataset, normalise, row_batches
@@ -41,6 +42,17 @@ class Evaluator:
         self.support, self.batch_size = method.options.support, method.options.batch_size
         self._graphed = _Graphs(world.device, self.support if graphs else None)
         self.subject = replace(subject := method.subject(), own=self._graphed(subject.own))
+        self.reference: Reference | None = None  # the final model's
+
+    @torch.no_grad()
+    def measure_reference(self) -> Reference | None:
+        """On training images, drawn as they come. None where the network alone isn't the model."""
+        rows = self.shuffled(self.dataset.splits["train"], 0)[:IMAGES]
+        if len(rows) < FEWEST or not self.method.eval().plain_network:
+            return None
+        return Reference.measure(
+            self.subject.norms, self.images([*rows.split(self.batch_size)]), self.subject.task
+        )
 
     def on(self, dataset: Dataset) -> Self:
         """The same method and graphs, on other images."""
@@ -67,7 +79,7 @@ class Evaluator:
         return Condition(self.subject.default, self.support, guard=True)
 
     def open(self, condition: Condition) -> Session:
-        return Session(self.subject, condition, self.dataset.preprocessing)
+        return Session(self.subject, condition, self.dataset.preprocessing, self.reference)
 
     @torch.no_grad()
     def run(

@@ -10,6 +10,7 @@ from torch import Tensor
 from mabn_fast.adaptation import guarded
 from mabn_fast.adaptation.online import Stream
 from mabn_fast.adaptation.protocol import Adaptation, Support
+from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.site import NO_CHANGE, Advice
 from mabn_fast.adaptation.subject import Subject
 from mabn_fast.data import Preprocessing, normalise
@@ -41,14 +42,24 @@ class Condition:
 class Session:
     """It takes pixels, as they are read."""
 
-    def __init__(self, subject: Subject, condition: Condition, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        condition: Condition,
+        preprocessing: Preprocessing,
+        reference: Reference | None,
+    ) -> None:
+        self._reference = reference
         self._subject, self._condition, self._preprocessing = subject, condition, preprocessing
         self._stream = condition.stream() if condition.stream else None
         self.change = NO_CHANGE
         self.advice: Advice | None = None
 
     def observe(self, pixels: Tensor) -> None:
-        adaptation, support = self._condition.adaptation, Support([*pixels], len(pixels), self._prepare)
+        adaptation, support = (
+            self._condition.adaptation,
+            Support([*pixels], len(pixels), self._prepare, self._reference),
+        )
         assert adaptation is not None
         if self._condition.guard:
             site = guarded.adapt(self._subject, support, adaptation)

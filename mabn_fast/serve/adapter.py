@@ -17,6 +17,7 @@ from mabn_fast.adaptation import guarded
 from mabn_fast.adaptation.logits import Task, scores_in, tensors_in
 from mabn_fast.adaptation.modes import own_modes
 from mabn_fast.adaptation.protocol import Adaptation, Support
+from mabn_fast.adaptation.reference import FEWEST, IMAGES, Reference
 from mabn_fast.adaptation.registry import ADAPTATIONS
 from mabn_fast.adaptation.site import NO_CHANGE, Change, Site
 from mabn_fast.adaptation.steps import InnerLoss
@@ -27,7 +28,7 @@ from mabn_fast.engine.storage import load_tensors
 from mabn_fast.errors import UnreadableImage, UserError
 from mabn_fast.serve import answers, learning
 from mabn_fast.serve.checking import check_folded, needs_passes_alone
-from mabn_fast.serve.drawing import draw, shuffled
+from mabn_fast.serve.drawing import distinct, draw, shuffled
 from mabn_fast.serve.inputs import each_image
 from mabn_fast.serve.module import open_module
 from mabn_fast.serve.outputs import joined
@@ -41,6 +42,7 @@ class Adapter:
     """Adapts any model to a site, from unlabeled images. It works on a copy of the model, in eval mode.
 
     `preprocess` turns a PIL image into a tensor, so that files work too, and `classes` names the outputs.
+    `reference` is images on which the model works, with which sites are compared. With it, any model adapts.
     `learned` is a file that `save` wrote, and `inner_loss` the one that it was fitted with, if any.
     `task` is "classification", "multi-label" or "regression". A transformers model's config states its own.
     `value_range` gives black and white in images of more than 8 bits, and `stack` how to read a stack.
@@ -56,6 +58,8 @@ class Adapter:
         learned: str | PathLike[str] | None = None,
         inner_loss: InnerLoss | None = None,
         *,
+        reference: Any = None,
+        batch_size: int | None = None,
         task: Task | None = None,
         value_range: tuple[float, float] | None = None,
         stack: str | int | None = None,
@@ -64,10 +68,27 @@ class Adapter:
             self.served = (
                 model if isinstance(model, Served) else open_module(model, preprocess, classes, task)
             )
-            self.learned = learning.restored(self.served, learned, inner_loss)
+            self.learned, stored = learning.restored(self.served, learned, inner_loss)
         self.served.reader.choose(value_range, stack)
-        self.batch_size = self.served.batch_size
+        self.batch_size = self.served.batch_size if batch_size is None else batch_size
         self.classes = self.served.classes  # in the order of the probabilities
+        self.reference = (stored or self.served.reference) if reference is None else self._measured(reference)
+
+    @own_modes()
+    def _measured(self, images: Any) -> Reference:
+        served, faults = self.served, list[UnreadableImage]()
+        if learning.is_saved(images):
+            return learning.reference_in(served, images)
+        served.require_plain("takes no reference")
+        read = self._drawn(each_image(images, served.reader), IMAGES, faults.append)
+        warn_of(faults, any_left=bool(read))
+        if (count := distinct(read)) < FEWEST:
+            raise UserError(f"A reference needs at least {FEWEST} different images, and got {count}.")
+        with served.borrowed() as subject:
+            reference = Reference.measure(subject.norms, served.batches(read, self.batch_size), subject.task)
+        if reference is None:
+            raise UserError(f"{served.name} overflows on the reference images. {served.overflow}")
+        return reference
 
     @property
     def batch_size(self) -> int:
@@ -106,17 +127,21 @@ class Adapter:
     ) -> Site | None:
         """To `count` of these, whatever their order. None if none is readable."""
         served = self.served
-        drawn = draw(sources, count, served.seed)
-        read = readable(drawn, served.reader.for_adapting, skip, threaded=threaded, most=count)
-        if not (support := shuffled((image for _, image in read), served.seed)):
+        if not (images := self._drawn(sources, count, skip, threaded)):
             return None
+        support = Support(images, self.batch_size, served.prepare, self.reference)
         with served.borrowed() as subject:
-            adaptation = self._adaptation(subject, method)
-            site = guarded.adapt(
-                subject, Support(support, self.batch_size, served.prepare), adaptation, method
-            )
+            site = guarded.adapt(subject, support, self._adaptation(subject, method), method)
         self._require_finite(site.change.tensors, "Adapting {} gave")
         return replace(site, change=site.change.to("cpu"), model=served.identity)
+
+    def _drawn(
+        self, sources: Iterable[OneImage], count: int | None, skip: Skip, threaded: bool = False
+    ) -> list[Tensor]:
+        served = self.served
+        drawn = draw(sources, count, served.seed)
+        read = readable(drawn, served.reader.for_adapting, skip, threaded=threaded, most=count)
+        return shuffled((image for _, image in read), served.seed)
 
     def _adaptation(self, subject: Subject, method: str | None) -> Adaptation:
         if method is None:
@@ -178,15 +203,15 @@ class Adapter:
             sources = Sources(
                 dataset, served.reader, lambda images: served.batches(images, len(images)), seed
             )
-            fitting = Fitting(learned, subject, sources, loss, domains, support, query, shift)
+            fitting = Fitting(learned, subject, sources, loss, domains, support, query, shift, self.reference)
             fitting.run(served.identity, steps, seed, bf16, path, graphs, quiet=not progress)
         self.learned = learned
         return self
 
     def save(self, path: str | Path) -> None:
-        """What `fit` has learned, for `Adapter(model, learned=path)`. It holds none of the model."""
+        """The reference and any fit, for `Adapter(model, learned=path)`. It holds no image or weight."""
         with own_modes():
-            learning.save(self.served, self.learned, path)
+            learning.save(self.served, self.learned, self.reference, path)
 
     @own_modes()
     def load_site(self, path: str | Path) -> Site:
@@ -246,11 +271,14 @@ class Adapter:
             chunk, seen = list(islice(sites, len(batch))), seen + len(batch)
             if len(chunk) < len(batch):
                 raise _one_site_each(len(given), "more")
-            distinct = {id(each): each for each in chunk}
-            changes = {key: self._change(each).to(batch.device) for key, each in distinct.items()}
-            passes = [chunk] if served.mixes(changes.values()) else [[*run] for _, run in groupby(chunk, id)]
+            own_sites = {id(each): each for each in chunk}
+            changes = {key: self._change(each).to(batch.device) for key, each in own_sites.items()}
             if needs_passes_alone(served, batch):
                 passes = [[each] for each in chunk]
+            elif served.mixes(changes.values(), self.reference):
+                passes = [chunk]
+            else:
+                passes = [[*run] for _, run in groupby(chunk, id)]
             for own, part in zip(passes, batch.split(list(map(len, passes))), strict=True):
                 rows = list(dict.fromkeys(map(id, own)))
                 with served.borrowed() as subject:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast.adaptation import evidence
+from mabn_fast.adaptation.layers import Layers
 from mabn_fast.adaptation.logits import tensors_in
 from mabn_fast.adaptation.site import NO_CHANGE, Change
 from mabn_fast.adaptation.subject import Subject
@@ -83,7 +84,7 @@ def needs_passes_alone(served: Served, batch: Tensor) -> bool:
         first, found = batch[0], []
         image, fainter = ((first * share).to(first.dtype) for share in (1 / 2, 1 / 8))
         for neighbour in fainter, first.masked_fill(first == 0, 1):
-            outputs = adapted(served, torch.stack([image, neighbour]))
+            outputs = _on_a_pair(served, torch.stack([image, neighbour]))
             found.append([values[0] for values in evidence.answers(outputs, 2, served.task)[0].values])
         served.found.sees_neighbours = difference(*found) > TOLERANCE
     if served.found.sees_neighbours and any(map(_uses_batch_statistics, served.model.modules())):
@@ -93,6 +94,16 @@ def needs_passes_alone(served: Served, batch: Tensor) -> bool:
             "torch.optim.swa_utils.update_bn. To normalise each image by itself, set adapter.batch_size = 1."
         )
     return served.found.sees_neighbours
+
+
+def _on_a_pair(served: Served, pair: Tensor) -> Any:
+    """It also notes if a layer gets other rows than the images, as when the model adds flipped copies."""
+
+    def watch(_: str, x: Tensor) -> None:
+        served.found.keeps_rows &= len(x) == 2
+
+    with served.borrowed() as subject, Layers(subject.norms).ruled_by(watch):
+        return adapted(served, pair, subject=subject)
 
 
 def _uses_batch_statistics(module: nn.Module) -> bool:
@@ -140,10 +151,12 @@ def _tried(served: Served, change: Change, examples: Iterable[Tensor]) -> tuple[
 def _compare(served: Served, folded: nn.Module, change: Change, batch: Tensor, expected: Any) -> None:
     with repeatably(batch.device):
         actual = copied(folded, share_tensors=True)(batch.clone())  # a model may keep what it last saw
-    if (share := difference(actual, expected)) <= TOLERANCE:
+    # A convolution's weights are rounded again after a change is folded into them.
+    limit = tolerance(batch.dtype) if change.inputs or change.outputs else TOLERANCE
+    if (share := difference(actual, expected)) <= limit:
         return
     # Our kernels round otherwise than torch's, which shows in half precision and can reorder detections.
-    if difference(actual, adapted(served, batch, change, served.unfused())) > TOLERANCE:
+    if difference(actual, adapted(served, batch, change, served.unfused())) > limit:
         raise UserError(
             f"This site can't be folded into {served.name}: its outputs would differ {in_words(share)}. "
             "That happens where a forward reads a norm's tensors outside the norm. "

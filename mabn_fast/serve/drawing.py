@@ -63,6 +63,10 @@ def shuffled(images: Iterable[Tensor], seed: int) -> list[Tensor]:
     return [image for alike in by_shape.values() for image in alike]
 
 
+def distinct(images: Iterable[Tensor]) -> int:
+    return len({*map(_content, images)})
+
+
 def _is_left_out(image: object) -> bool:
     return isinstance(image, LeftOut)
 

@@ -3,6 +3,7 @@
 import signal
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +20,7 @@ from mabn_fast.adaptation.learned import LearnedAdaptation
 from mabn_fast.adaptation.meta import Loss, MetaObjective, meta_update
 from mabn_fast.adaptation.precision import widened
 from mabn_fast.adaptation.protocol import Support
+from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.registry import DEFAULT
 from mabn_fast.adaptation.site import Change
 from mabn_fast.adaptation.steps import total
@@ -55,7 +57,9 @@ class Fitting:
         support: int,
         query: int,
         shift: float,
+        reference: Reference | None = None,
     ) -> None:
+        self.reference = reference
         self.learned, self.subject, self.sources = learned, subject, sources
         self.domains, self.support, self.query, self.shift = domains, support, query, shift
         rows, _ = next(sources.batches(1, 1, 3, range(1)))
@@ -142,7 +146,9 @@ class Fitting:
             batch = self._on_device(self._batch(rows, noise, size))
             support, _, query = self._episodes(batch, size, self.shift * (1 - number % 2))
             for own, adaptation in zip(totals, (DEFAULT, self.learned), strict=True):
-                site = guarded.adapt(self.subject, Support([*support], len(support)), adaptation)
+                site = guarded.adapt(
+                    self.subject, Support([*support], len(support), reference=self.reference), adaptation
+                )
                 own += own.new_tensor(self._scored(site.change, query, batch))
         return bool((totals[1] <= totals[0]).all())
 
@@ -151,7 +157,7 @@ class Fitting:
         targets = self._targets(batch) if self.has_targets else self.subject(self._unshifted(batch))
         table = self.subject.norms.table() if change.table is None else change.table
         with torch.enable_grad():
-            outputs = self.subject(query, Change(table.detach().requires_grad_()))
+            outputs = self.subject(query, replace(change, table=table.detach().requires_grad_()))
             return total([self.loss(outputs, targets)], "loss").item(), errors(outputs, targets)
 
     def _on_device(self, batch: engine.Tensors) -> engine.Tensors:

@@ -2,14 +2,17 @@
 
 import inspect
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mabn_fast import migrations
 from mabn_fast.adaptation.learned import LearnedAdaptation
 from mabn_fast.adaptation.precision import widened
+from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.steps import InnerLoss
 from mabn_fast.engine.destination import check_destination
+from mabn_fast.engine.stage import Tensors
 from mabn_fast.engine.storage import load_tensors, save_tensors
 from mabn_fast.errors import UserError
 from mabn_fast.serve.served import Served
@@ -34,34 +37,59 @@ def untrained(served: Served, method: str | None, inner_loss: InnerLoss | None) 
     return learned.to(widened(norms.table()))
 
 
-def save(served: Served, learned: LearnedAdaptation | None, path: str | Path) -> None:
-    if learned is None:
-        raise UserError("This adapter has learned nothing to save. Call fit() first.")
+def save(
+    served: Served, learned: LearnedAdaptation | None, reference: Reference | None, path: str | Path
+) -> None:
+    if not (learned or reference):
+        raise UserError("This adapter has learned nothing to save. Call fit() first, or give it a reference.")
     check_path("The place to save", path)
-    steps = learned.steps
-    count = len(steps.log_rates) if steps else 0
-    metadata = {
-        "model": served.identity,
-        "method": next(name for name, each in GRADIENT_STEPS.items() if each == count),
-        "own_inner_loss": bool(steps and steps.inner_loss),
-        "imitates": learned.imitates,
-        "kept": learned.is_kept,
-    }
-    save_tensors(check_destination(path, served.files), learned.state_dict(), "learned", metadata)
+    tensors, metadata = (
+        reference.tensors if reference else {},
+        dict[str, Any](model=served.identity, method=None),
+    )
+    if learned:
+        steps = learned.steps
+        count = len(steps.log_rates) if steps else 0
+        tensors |= learned.state_dict()
+        metadata |= {
+            "method": next(name for name, each in GRADIENT_STEPS.items() if each == count),
+            "own_inner_loss": bool(steps and steps.inner_loss),
+            "imitates": learned.imitates,
+            "kept": learned.is_kept,
+        }
+    save_tensors(check_destination(path, served.files), tensors, "learned", metadata)
+
+
+def is_saved(reference: Any) -> bool:
+    """As opposed to being images."""
+    return isinstance(reference, str | os.PathLike) and Path(reference).suffix.lower() == ".safetensors"
+
+
+def reference_in(served: Served, path: str | os.PathLike[str]) -> Reference:
+    if (reference := _opened(served, path)[0]) is None:
+        raise UserError(f"{path} holds no reference.")
+    return reference
+
+
+def _opened(served: Served, path: str | os.PathLike[str]) -> tuple[Reference | None, Tensors, dict[str, Any]]:
+    check_path("learned", path)
+    tensors, metadata = load_tensors(Path(path).expanduser(), "learned")
+    if metadata["model"] != served.identity:
+        raise UserError(f"{path} was saved for other weights than those of {served.name}. Make it anew.")
+    reference = Reference.taken_from(tensors, served.device)
+    if reference and served.task not in (None, "classification"):  # it may have been saved with no task
+        reference = replace(reference, shares=None, centres=None)
+    return reference, tensors, migrations.fit(metadata)
 
 
 def restored(
     served: Served, path: str | os.PathLike[str] | None, inner_loss: InnerLoss | None
-) -> LearnedAdaptation | None:
-    if path is None:
+) -> tuple[LearnedAdaptation | None, Reference | None]:
+    reference, tensors, metadata = (None, {}, {"method": None}) if path is None else _opened(served, path)
+    if metadata["method"] is None:
         if inner_loss is not None:
             raise UserError("Here, inner_loss goes with a learned file. To learn one, give it to fit().")
-        return None
-    check_path("learned", path)
-    tensors, metadata = load_tensors(Path(path).expanduser(), "learned")
-    metadata = migrations.fit(metadata)
-    if metadata["model"] != served.identity:
-        raise UserError(f"{path} was fitted to other weights than those of {served.name}. Fit these anew.")
+        return None, reference
     if metadata["own_inner_loss"] and inner_loss is None:
         raise UserError(f"{path} was fitted with your inner_loss, and a file holds no code. Pass it again.")
     if inner_loss is not None and not metadata["own_inner_loss"]:
@@ -72,7 +100,7 @@ def restored(
         learned.load_state_dict(tensors)
     except RuntimeError as error:
         raise UserError(f"{path} is from another release, and doesn't fit this one. {error}") from error
-    return learned
+    return learned, reference
 
 
 def check_path(name: str, path: Any) -> None:

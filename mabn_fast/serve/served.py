@@ -1,7 +1,7 @@
 """What an adapter knows of a model. `module.py`, `hub.py` and `runs/serving.py` each build one."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from mabn_fast.adaptation.layers import ON_MAPS
 from mabn_fast.adaptation.logits import Task
 from mabn_fast.adaptation.protocol import in_batches
+from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.site import Change
 from mabn_fast.adaptation.subject import Subject
 from mabn_fast.errors import UserError
@@ -31,6 +33,7 @@ class Found:
 
     gives_probabilities: bool | None = False  # in place of logits. None until the model is tried
     sees_neighbours: bool | None = False  # in a batch. None likewise
+    keeps_rows: bool = True  # its layers have a row for each image, as far as has been seen
     latest: Sequence[Tensor] = ()  # a few images as the reader gave them, on which to check the model
     idle: list[Subject] = field(default_factory=list)  # working copies
 
@@ -70,6 +73,7 @@ class Served:
     batch_size: int = 32
     overflow: str = "Its inputs may not be scaled as in training, or its precision may be too low."
     files: Sequence[Path] = ()  # those that it came from, which no output may overwrite
+    reference: Reference | None = None  # a run's own
     origin: Origin | None = None
     found: Found = field(default_factory=Found)
 
@@ -81,6 +85,10 @@ class Served:
     @property
     def task(self) -> Task | None:
         return self.subject.task
+
+    @property
+    def device(self) -> torch.device:
+        return self._like.device
 
     @contextmanager
     def borrowed(self) -> Iterator[Subject]:
@@ -107,10 +115,17 @@ class Served:
     def batches(self, images: Iterable[Tensor], size: int) -> Iterator[Tensor]:
         return map(self.prepare, in_batches(images, size))
 
-    def mixes(self, changes: Iterable[Change]) -> bool:
-        """Whether images of these sites can share a pass. Each norm's first axis must be the images', and
-        in a detector or among tokens it isn't."""
-        return self._is_convolutional and not any(change.named for change in changes)
+    def mixes(self, changes: Collection[Change], reference: Reference | None) -> bool:
+        """Whether images of these sites can share a pass. Each changed layer's first axis must be the
+        images', as in a classifier. In a detector or among tokens it isn't."""
+        is_classifier = self.classes or (reference and reference.centres is not None)
+        if (
+            not (is_classifier and self.found.keeps_rows)
+            or self.subject.predict
+            or any(c.named for c in changes)
+        ):
+            return False
+        return self._has_only_norms_on_maps or all(change.table is None for change in changes)
 
     def require_plain(self, consequence: str) -> None:
         if self.subject.predict:
@@ -131,9 +146,8 @@ class Served:
         return self.subject_of(model if self.method else revert(model))
 
     @cached_property
-    def _is_convolutional(self) -> bool:
-        is_fused = all(isinstance(norm.module, FusedBatchNorm2d) for norm in self.subject.norms)
-        return bool(self.classes) and is_fused and not self.subject.predict
+    def _has_only_norms_on_maps(self) -> bool:
+        return all(isinstance(norm.module, (FusedBatchNorm2d, *ON_MAPS)) for norm in self.subject.norms)
 
     @property
     def _like(self) -> Tensor:

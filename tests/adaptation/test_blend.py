@@ -4,14 +4,13 @@ import copy
 
 import pytest
 import torch
-from adapting import by_default
+from adapting import blended_table, by_default
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import mabn_fast
-from mabn_fast.adaptation import blend
 from mabn_fast.adaptation.moments import Moments
-from mabn_fast.nn.norms import Norm, Norms
+from mabn_fast.nn.norms import Norms
 
 pytestmark = pytest.mark.usefixtures("any_outputs")
 
@@ -92,8 +91,8 @@ def test_lower_precisions_give_a_float32_table(dtype, tolerance):
 def test_a_dead_channel_that_stirs_does_not_sway_the_others():
     model, images = nn.Sequential(nn.BatchNorm2d(3)).eval(), scenes(16)
     model[0].running_var[0] = 0
-    without = blend.blended_table(Norms.every(nn.Sequential(nn.BatchNorm2d(2)).eval()), [images[:, 1:]])
-    torch.testing.assert_close(blend.blended_table(Norms.every(model), [images])[:, 1:], without)
+    without = blended_table(Norms.every(nn.Sequential(nn.BatchNorm2d(2)).eval()), [images[:, 1:]])
+    torch.testing.assert_close(blended_table(Norms.every(model), [images])[:, 1:], without)
 
 
 def test_frozen_norms_adapt_alike():
@@ -117,7 +116,7 @@ def test_batching_changes_little(size):
 
 def test_moments_pool_batches_of_any_shape():
     batches = [scenes(3, 5, 4).double(), scenes(1, 2, 9).double(), scenes(4, 3, 3).double()]
-    moments = Moments(Norm(nn.BatchNorm2d(3, eps=0).double()))
+    moments = Moments((torch.zeros(3).double(), torch.ones(3).double()), 0)
     for batch in batches:
         moments.add(batch)
     mean = torch.cat([batch.mean((2, 3)) for batch in batches]).mean(0)
@@ -167,6 +166,6 @@ def test_other_advice_keeps_the_models_own_table(count, advice):
 
 
 @pytest.mark.parametrize("model", [nn.GroupNorm(1, 3), nn.Identity()])
-def test_without_batch_statistics_there_is_nothing_to_adapt(model):
+def test_without_batch_statistics_it_asks_for_a_reference(model):
     site = by_default(Norms.every(model), [scenes(8)])
-    assert not site.change and site.advice == "unneeded" and "nothing to adapt" in site.reason
+    assert not site.change and site.advice == "unusable" and "With a reference" in site.reason

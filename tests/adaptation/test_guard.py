@@ -1,12 +1,15 @@
 """The advice, on faulty images and on models whose gap at each depth is known."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from adapting import by_default, support_of
+from adapting import support_of
 from torch import nn
 from torch.nn import functional
 
 from mabn_fast.adaptation.guard import Guard
+from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.subject import Subject
 from mabn_fast.nn.norms import Norms
 
@@ -30,109 +33,78 @@ def frames(empty):
     return images
 
 
-class Gaps(nn.ModuleList):
-    """Norm i sees the images at `gaps[i]` deviations from its stored mean."""
+def varied(count=32):
+    """Their means lie 0.5 either side of 0 and their variance is 1, so the yardstick is 0.5 deviations."""
+    return 0.75**0.5 * scenes(count) + torch.tensor([-0.5, 0.5]).repeat(count // 2).view(-1, 1, 1, 1)
 
-    def __init__(self, gaps):
+
+class Gaps(nn.ModuleList):
+    """Norm i sees the images at `gaps[i]` deviations from its stored mean. Of each batch, the first `common`
+    are given class 0, and the rest alternate."""
+
+    def __init__(self, gaps, common=0):
         super().__init__(nn.BatchNorm2d(3).eval() for _ in gaps)
+        self.common = common
         for norm, gap in zip(self, gaps, strict=True):
             norm.running_mean.fill_(gap)
 
     def forward(self, images):
-        return [norm(images) for norm in self]
+        for norm in self:
+            norm(images)
+        places = torch.arange(len(images))
+        return 9.0 * functional.one_hot(places % 2 * (places >= self.common), 2)
 
 
 @pytest.mark.parametrize(
-    ("quarters", "advice", "if_trained"),
+    ("quarters", "usual", "lopsided", "if_trained"),
     [
-        ((0, 0, 0, 0), "unneeded", "unneeded"),
-        ((0.9, 0.6, 0.2, 0.1), "unneeded", "use"),  # the model copes
-        ((0.5, 0.5, 0.5, 0.5), "use", "use"),
-        ((0.2, 0.4, 0.6, 0.6), "use", "use"),  # a texture, which shows from the middle on
-        ((0.7, 0.4, 0.4, 0.6), "use", "use"),  # a style, such as sketches
-        ((0.2, 0.2, 0.3, 0.5), "unusable", "unusable"),  # one class
-        ((0.5, 0.5, 0.5, 0.9), "use", "use"),  # a shift so gross that it matters more than the classes do
-        ((0, 0, 0.4, 0.4), "unneeded", "unneeded"),  # other things, that look the same
+        ((0, 0, 0, 0), "unneeded", "unneeded", "unneeded"),
+        ((0.6, 0.6, 0.2, 0.2), "unneeded", "unneeded", "use"),  # the model copes
+        ((1, 0, 0, 0), "use", "use", "use"),  # further than any mix of classes could take it
+        ((0.2, 0.4, 0.4, 0.4), "use", "unusable", "use"),  # a texture or a class: only the predictions tell
+        ((0.8, 1, 1, 1.2), "use", "unusable", "use"),  # it grows with depth, as that of a class does
+        ((0, 0, 0.4, 0.4), "use", "unusable", "unneeded"),
     ],
 )
-def test_advice_follows_the_gaps_depth(quarters, advice, if_trained):
-    norms, images = Norms.every(Gaps(torch.tensor(quarters).repeat_interleave(2))), scenes(16)
-    assert advise(norms, [images])[0] == advice
-    assert advise(norms, [images], trained=True)[0] == if_trained
+def test_advice_follows_the_gaps_depth_and_the_predicted_mix(quarters, usual, lopsided, if_trained):
+    gaps, images = torch.tensor(quarters).repeat_interleave(2), varied()
+    assert advise(Norms.every(Gaps(gaps)), [images])[0] == usual
+    assert advise(Norms.every(Gaps(gaps, common=24)), [images])[0] == lopsided
+    assert advise(Norms.every(Gaps(gaps)), [images], trained=True)[0] == if_trained
 
 
-@pytest.mark.parametrize(("empty", "advice"), [(0, "use"), (16, "use"), (17, "unusable"), (32, "unusable")])
-def test_a_site_of_mostly_empty_frames_is_left_alone(empty, advice):
-    norms, images = Norms.every(Gaps([0.5] * 8)), frames(empty)
+@pytest.mark.parametrize(("gap", "advice"), [(0.45, "unneeded"), (0.6, "use")])
+def test_a_reference_gives_the_yardstick(gap, advice):
+    """So the site's own images may be as alike as those of one class."""
+    norms = Norms.every(Gaps([0] * 4, common=32))
+    support = replace(
+        support_of([0.75**0.5 * scenes(32)]), reference=Reference.measure(norms, [varied()], None)
+    )
+    support.reference.layers["0"][0] += gap
+    assert Guard(Subject(norms), support).verdict()[0] == advice
+
+
+@pytest.mark.parametrize(("empty", "advice"), [(0, "use"), (7, "use"), (8, "unusable"), (32, "unusable")])
+def test_empty_frames_are_no_gross_shift(empty, advice):
+    norms, images = Norms.every(Gaps([0.8] * 4 + [0.6] * 4, common=24)), frames(empty)
     verdict, reason = advise(norms, [images])
-    assert verdict == advice and ("empty frames" in reason) == (advice == "unusable")
+    assert verdict == advice and ("single class or scene" in reason) == (advice == "unusable")
     assert advise(norms, [images], trained=True)[0] == "use"
 
 
-@pytest.mark.parametrize(
-    ("empty", "limit", "advice"),
-    [(8, -1, "unusable"), (8, 0.5, "unusable"), (8, 1.5, "unusable"), (8, 3, "use"), (7, 0.5, "use")],
-)
-def test_adapting_may_not_unsettle_the_class_of_empty_frames(empty, limit, advice, any_outputs):
-    """The classes are brighter and darker than `limit`. Adapting takes a brightness of 2 to about 0."""
-    head = nn.Linear(3, 2)
-    head.load_state_dict({"weight": torch.tensor([[1 / 3] * 3, [0] * 3]), "bias": torch.tensor([0, limit])})
-    model = nn.Sequential(nn.BatchNorm2d(3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head).eval()
-    site = by_default(Norms.every(model), [frames(empty) + 2])
-    assert site.advice == advice and ("less sure" in site.reason) == (advice == "unusable")
-
-
-def test_a_rise_within_the_images_own_variety_is_no_single_class():
-    norms, images = Norms.every(Gaps([0.25] * 6 + [0.42] * 2)), scenes(32)
-    varied = images * 0.1 + torch.tensor([-1.0, 1.0]).repeat(16).view(-1, 1, 1, 1)
-    assert "single class" in advise(norms, [images], trained=True)[1]
-    assert advise(norms, [varied], trained=True)[0] == "use"
-
-
-class Amplifier(Gaps):
-    """Its norms feed one another, and the last two see each image's mean `gain` times over."""
-
-    def __init__(self, gaps, gain):
-        super().__init__(gaps)
-        self.gain = gain
-
-    def forward(self, x):
-        *earlier, first, second = self
-        for norm in earlier:
-            x = norm(x)
-        x = x + (self.gain - 1) * x.mean((2, 3), keepdim=True)
-        return first(x), second(x)
-
-
-@pytest.mark.parametrize("trained", [False, True])
-@pytest.mark.parametrize(("own", "gain", "advice"), [(0, 2, "use"), (0.15, 1.5, "use"), (0.3, 1, "unusable")])
-def test_a_late_gap_is_a_single_class_only_if_it_is_not_inherited(own, gain, advice, trained):
-    """Unadapted, all three are 0.3 deviations off until the last quarter, and 0.6 there."""
-    norms = Norms.every(Amplifier([0] * 6 + [-own] * 2, gain))
-    assert advise(norms, [scenes(16) + 0.3], trained=trained)[0] == advice
-
-
-@pytest.mark.parametrize(("last", "passes"), [(0.3, 1), (0.6, 2)])
-def test_only_a_late_peak_takes_a_second_look(last, passes):
-    model, seen = Gaps([0.3] * 6 + [last] * 2), []
-    model.register_forward_pre_hook(lambda _, arguments: seen.append(len(arguments[0])))
-    advise(Norms.every(model), [scenes(32)])
-    assert seen == [32] * passes
-
-
-@pytest.mark.parametrize(("offset", "advice"), [(0, "unneeded"), (0.3, "use")])
+@pytest.mark.parametrize(("offset", "advice"), [(0, "unneeded"), (1, "use")])
 def test_dead_channels_neither_inflate_nor_dilute_the_distance(offset, advice):
-    model, images = Gaps([0, 0]), scenes(16) + offset
+    model, images = Gaps([0, 0]), varied() + offset
+    alive = advise(Norms.every(model), [images])
     for norm in model:
         norm.running_var[1:] = 0
     images[:, 1] *= 0.1  # one has woken, and one stays dead
     images[:, 2] = 0
-    given, reason = advise(Norms.every(model), [images])
-    assert given == advice and f"{offset:.2f} deviations" in reason
+    assert advise(Norms.every(model), [images]) == alive and alive[0] == advice
 
 
 def test_the_sample_is_drawn_from_the_whole_stream():
-    norms, usual, unusual = Norms.every(Gaps([0, 0])), scenes(40), scenes(40) + 1
+    norms, usual, unusual = Norms.every(Gaps([0, 0])), varied(40), varied(40) + 2
     assert advise(norms, [usual])[0] == "unneeded"
     assert advise(norms, [usual, unusual])[0] == advise(norms, [unusual, usual])[0] == "use"
 

@@ -4,12 +4,12 @@ from copy import deepcopy
 
 import pytest
 import torch
+from adapting import blended_table
 from small_models import two_norms
 from torch import nn
 from torch.testing import assert_close
 
 import mabn_fast
-from mabn_fast.adaptation.blend import blended_table
 from mabn_fast.adaptation.learned import LearnedAdaptation
 from mabn_fast.adaptation.steps import FIRST_RATE, HALF_TRUST, outputs_by_domain
 from mabn_fast.nn.norms import Norms

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from adapting import blended_table
 from torch import nn
 from torch.testing import assert_close
 
 import mabn_fast
-from mabn_fast.adaptation.blend import blended_table
 from mabn_fast.data import Batch, Preprocessing
 from mabn_fast.data.augment import restyle
 from mabn_fast.data.batch import draw_noise

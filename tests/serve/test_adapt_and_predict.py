@@ -2,10 +2,12 @@ import io
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageOps
 from simulated_sites import command, files_in, read_rows
 
 import mabn_fast
@@ -188,3 +190,35 @@ def test_no_command_overwrites_an_input_or_a_run(trained, site_file, photos, tmp
         assert [command(module, run, *arguments, "--out", out) for out in outs] == [2] * len(outs)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
     assert command(adapt, run, photos, "--out", run / "site.safetensors") == 0
+
+
+def test_a_run_brings_its_reference_and_a_command_takes_another(trained, sites, photos):
+    run, known = trained("--method erm"), shutil.copytree(photos, Path("known"))
+    for file in files_in(photos):
+        ImageOps.mirror(Image.open(file)).save(known / file.name.replace(".", f"{file.parent.name}."))
+    adapter = mabn_fast.load(run, "cpu")
+    assert "from the reference" in (site := adapter.adapt(photos)).reason and site.advice != "unneeded"
+    mabn_fast.load(run, "cpu", reference=known).save("known.safetensors")
+    Path("known.csv").write_text("\n".join(["picture", *map(str, files_in(known))]))
+    for how in [known], ["known.safetensors"], ["known.csv", "--path-column", "picture"]:
+        assert command(adapt, run, photos, "--reference", *how, "--out", "site.safetensors") == 0
+        assert adapter.load_site("site.safetensors").advice == "unneeded"
+
+
+@pytest.mark.parametrize(
+    ("module", "flags", "message"),
+    [
+        (adapt, "--reference known.safetensors --out known.safetensors", "would be lost"),
+        (predict, "--each-site --reference known.csv --out known.csv", "would be lost"),
+        (predict, "--reference known.csv --out p.csv", "--each-site"),
+    ],
+)
+def test_a_reference_is_neither_overwritten_nor_ignored(
+    trained, sites, photos, capsys, module, flags, message
+):
+    mabn_fast.load(trained(), "cpu").save("known.safetensors")
+    Path("known.csv").write_text("\n".join(["path", *map(str, files_in(sites))]))
+    Path("cameras").mkdir()
+    shutil.copytree(photos, "cameras/one")
+    assert command(module, trained(), "cameras", *flags.split()) == 2
+    assert message in capsys.readouterr().err

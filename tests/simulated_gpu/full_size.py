@@ -37,6 +37,7 @@ def trained(preset, *flags):
         # These only move or read values, which is slow and means nothing here.
         mock.patch.multiple(State, save=mock.DEFAULT, _settle=mock.DEFAULT),
         mock.patch.multiple(trainer, save_model=mock.DEFAULT, load_into=lambda *_: ({}, True)),
+        mock.patch.object(trainer, "reference_of", lambda *_: None),
         mock.patch.object(results, "load_into", lambda *_: ({}, True)),
         simulated_gpu(values=False) as gpu,
     ):

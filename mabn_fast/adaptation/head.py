@@ -1,0 +1,43 @@
+"""What is left of a shift in the class scores, told apart from a lopsided mix of classes.
+
+    scores = offset + sharpness * centres[class] + noise
+
+Matching averages takes a common class for a shift, and moves the boundaries into it. Clusters don't move with
+the mix, so this mixture is fitted to the site's scores, by EM. The head's bias then takes the offset away.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ROUNDS = 20  # of EM, by when it has settled
+SHARPNESS = 0.05, 2  # at 0 the clusters could never part, and no shift makes classes twice as distinct
+
+
+def class_centres(scores: Tensor) -> Tensor | None:
+    """[predicted classes, classes]: the average scores of each. None if there is only one."""
+    classes, members = scores.argmax(1).unique(return_inverse=True)
+    member_of = F.one_hot(members).to(scores)
+    return (member_of / member_of.sum(0)).T @ _level(scores) if len(classes) > 1 else None
+
+
+def offset_of(scores: Tensor, centres: Tensor) -> Tensor:
+    levelled, centres = _level(scores.cpu().double()), centres.cpu().double()
+    (count, width), classes = scores.shape, centres.argmax(1)
+    belongs, average = levelled[:, classes].softmax(1), levelled.mean(0)
+    for _ in range(ROUNDS):
+        mix = belongs.mean(0)
+        apart = centres - mix @ centres
+        agreement = (belongs * ((levelled - average) @ apart.T)).sum() / count
+        sharpness = (agreement / (mix @ apart.square().sum(1))).nan_to_num().clamp(*SHARPNESS)
+        offset = average - sharpness * mix @ centres
+        distances = torch.cdist(levelled - offset, sharpness * centres).square()
+        noise = (belongs * distances).sum() / count + 1e-12
+        belongs = ((count * mix + 1).log() - distances * (width - 1) / (2 * noise)).softmax(1)
+    beyond_chance = (1 - noise / count / offset.square().sum()).clamp(min=0)  # James and Stein
+    return (beyond_chance * offset).to(scores)
+
+
+def _level(scores: Tensor) -> Tensor:
+    """Adding to all of an image's scores changes nothing."""
+    return scores - scores.mean(1, keepdim=True)

@@ -1,0 +1,109 @@
+"""The places where a model's channels are measured, and can be scaled and shifted in a way that folds.
+
+With batch norm, they are the norms' inputs. Without, they are what group and instance norms standardise,
+and the outputs of convolutions that have a bias. The last layer is the head. Layer norms are left alone:
+matching a transformer's channels over all its tokens harms it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mabn_fast.adaptation.patches import cuts_patches
+from mabn_fast.adaptation.precision import widened
+from mabn_fast.adaptation.site import Change
+from mabn_fast.nn.norms import Columns, Norm, Norms, Pair, joined
+
+# From a layer's name and its [N, C, ...] values to each channel's scale and shift, or None to leave it.
+Rule = Callable[[str, Tensor], Pair | None]
+
+ON_MAPS = nn.GroupNorm, nn.modules.instancenorm._InstanceNorm  # whose first axes are images and channels
+_CONVOLUTION = nn.modules.conv._ConvNd
+_PLAIN = "torch.nn.modules", "timm.layers.conv2d_same", "timm.layers.linear"
+
+
+class Layers:
+    def __init__(self, norms: Norms) -> None:
+        self.norms, modules = norms, dict(norms.model.named_modules())
+        names = {module: name for name, module in modules.items()}
+        self.stored = {names[norm.module]: norm for norm in norms if norm.stored}
+        self.normed = self.stored or {names[n.module]: n for n in norms if isinstance(n.module, ON_MAPS)}
+        *earlier, last = [n for n, each in modules.items() if isinstance(each, nn.Linear | _CONVOLUTION)] or [
+            ""
+        ]
+        self.head = last if _is_plain(modules[last]) and modules[last].bias is not None else None
+        convolutions = [] if self.stored else [name for name in earlier if _takes_part(modules[name])]
+        self.outputs = {name: modules[name] for name in [*convolutions, self.head] if name is not None}
+        self.body = [name for name in modules if name in self.normed or name in convolutions]
+        # Where deeper layers can be corrected, a patch map before them loses a little.
+        self.patches = self.body[0] if len(self.body) == 1 and cuts_patches(modules[self.body[0]]) else None
+
+    def eps(self, name: str) -> float:
+        return self.stored[name].eps if name in self.stored else 1e-8
+
+    @contextmanager
+    def ruled_by(self, rule: Rule) -> Iterator[Callable[[], Change]]:
+        """While it lasts, the model runs under the rule. Yields what gives the latest scales as a change."""
+        norms, names = self.norms, {norm.module: name for name, norm in self.normed.items()}
+        affines, outputs = dict[int, Pair](), dict[str, Tensor]()
+
+        def columns(i: int, x: Tensor) -> Columns:
+            norm, name = norms[i], names.get(norms[i].module)
+            if name is None or not x.numel() or not (pair := rule(name, _measured(norm, x))):
+                return Columns(*norm.affine)
+            (gamma, beta), (scale, shift) = norm.affine, pair
+            if norm.stored:
+                mean, variance = map(widened, norm.stored)
+                shift = ((scale - 1) * mean + shift) * (variance + norm.eps).rsqrt()
+            affines[i] = gamma * scale, beta + gamma * shift
+            return Columns(*affines[i])
+
+        def after(name: str, layer: Any, _: Any, y: Tensor) -> Tensor | None:
+            if name == self.head:  # its scores count only if there is a row of them for each image
+                if y.numel() and y.dim() > 1 and y.shape[1] == len(layer.bias) == y[0].numel():
+                    rule(name, y.flatten(1))
+            elif y.numel() and (pair := rule(name, y)) and layer.bias is not None:
+                outputs[name] = torch.stack(pair)
+                return scaled(y, outputs[name])
+            return None
+
+        def so_far() -> Change:
+            pairs = [affines.get(i, norm.affine) for i, norm in enumerate(norms)]
+            return Change(widened(joined(pairs)) if self.normed else None, outputs=dict(outputs))
+
+        with ExitStack() as stack:
+            if self.normed:
+                stack.enter_context(norms.lend(columns))
+            for name, module in self.outputs.items():
+                stack.enter_context(module.register_forward_hook(partial(after, name)))
+            yield so_far
+
+
+def scaled(values: Tensor, pairs: Tensor) -> Tensor:
+    """`pairs` are a scale and a shift for each channel, [2, C], or one such for each image."""
+    scale, shift = pairs.view(-1, 2, pairs.shape[-1], *[1] * (values.dim() - 2)).unbind(1)
+    return shift.addcmul(values, scale).to(values.dtype)
+
+
+def _measured(norm: Norm, x: Tensor) -> Tensor:
+    """An instance norm is a group norm with a group for each channel."""
+    return x if norm.stored else F.group_norm(x, getattr(norm.module, "num_groups", norm.width), eps=norm.eps)
+
+
+def _takes_part(layer: Any) -> bool:
+    return (
+        isinstance(layer, _CONVOLUTION)
+        and _is_plain(layer)
+        and (layer.bias is not None or cuts_patches(layer))
+    )
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """It computes with its own weight as it stands, a row for each output, so a change folds into that."""
+    is_known = type(layer).__module__.startswith(_PLAIN) and isinstance(layer, nn.Linear | _CONVOLUTION)
+    return is_known and "weight" in layer._parameters and not getattr(layer, "transposed", False)
