@@ -1,14 +1,17 @@
-"""CamVid (Brostow et al., 2008) as SEQUENCE/images and SEQUENCE/labels, and a segmenter trained by day."""
+"""CamVid (Brostow et al., 2008) as SEQUENCE/images and SEQUENCE/labels, a segmenter trained by day,
+and a detector."""
 
-import matplotlib
 import numpy as np
 import torch
 from PIL import Image
 from torch import nn
 from torch.nn import functional
+from torchvision.ops import box_convert
 
-TRAINING, VALIDATION, DUSK = ("0006R0", "0016E5"), "Seq05VD", "0001TP"
+TRAINING, DAY, DUSK = ("0006R0", "0016E5"), "Seq05VD", "0001TP"
 CLASSES = VOID = 11
+SURE, COVERED = 0.7, 0.25  # a detection's probability, and the share of its box that its class must cover
+OBJECTS = {1: (9, 10), 2: (10,), 3: (8,), 6: (8,), 8: (8,)}  # COCO's people and vehicles, as CamVid's classes
 
 
 def read(folder, sequence):
@@ -65,21 +68,28 @@ def trained(folder, path, steps=500):
     return model.eval()
 
 
-def confusions(predictions, labels):
-    """[N, true class, predicted class]: each frame's pixel counts."""
-    counts = [
-        pairs.flatten().bincount(minlength=CLASSES * (VOID + 1)) for pairs in labels * CLASSES + predictions
-    ]
-    return torch.stack(counts).unflatten(1, (VOID + 1, CLASSES))[:, :CLASSES]
-
-
-def mean_iou(confusion):
+def overlaps(labels, logits):
+    """Mean IoU, and the accuracy of pixels."""
+    pairs = (labels * CLASSES + logits.argmax(1)).flatten()
+    confusion = pairs.bincount(minlength=CLASSES * (VOID + 1)).view(-1, CLASSES)[:CLASSES]
     hits = confusion.diagonal()
-    return 100 * (hits / (confusion.sum(0) + confusion.sum(1) - hits)).nanmean().item()
+    iou = hits / (confusion.sum(0) + confusion.sum(1) - hits)
+    return 100 * iou.nanmean().item(), 100 * (hits.sum() / confusion.sum()).item()
 
 
-def picture(frame, masks):
-    """The frame, then each mask in colours, side by side."""
-    palette = torch.tensor([*matplotlib.colormaps["Paired"].colors[:CLASSES], (0, 0, 0)])
-    panels = torch.cat([frame.permute(1, 2, 0), *(palette[mask] for mask in masks)], dim=1)
-    return Image.fromarray((255 * panels).byte().numpy())
+def detector():
+    from transformers import DetrForObjectDetection
+
+    return DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
+
+
+def objects(labels, outputs):
+    """The sure detections of people and vehicles that the labels bear out, and all the sure detections."""
+    scores, classes = outputs.logits.softmax(2)[..., :-1].max(2)
+    sure, found = (scores > SURE).nonzero().tolist(), 0
+    for frame, query in sure:
+        box = box_convert(outputs.pred_boxes[frame, query], "cxcywh", "xyxy").clamp(0, 1)
+        left, top, right, bottom = (box * torch.tensor(labels.shape[:0:-1]).repeat(2)).round().int()
+        own = torch.tensor(OBJECTS.get(int(classes[frame, query]), ()))
+        found += bool(torch.isin(labels[frame, top:bottom, left:right], own).float().mean() >= COVERED)
+    return found, len(sure)

@@ -9,16 +9,15 @@ import argparse
 import json
 from pathlib import Path
 
-import imagecorruptions
 import numpy as np
 import photos
 import torch
-from table import RESNETS, figure, gain, predictions, pretrained
+from tasks import SUPPORT
 from torchvision.transforms import v2
 
 import mabn_fast
 
-SOURCES = 200
+MODEL, SOURCES = "resnet18.a1_in1k", 200
 
 
 class Crops(torch.utils.data.Dataset):
@@ -36,18 +35,15 @@ class Crops(torch.utils.data.Dataset):
 
 def site_of(name, number, pixels, labels, count):
     """Each starts further along the photos, so that together they cover them all."""
-    chosen = (np.arange(photos.SUPPORT + count) + number * count) % len(pixels)
-    np.random.seed(number)
-    own = [each if name == "clean" else imagecorruptions.corrupt(each, 5, name) for each in pixels[chosen]]
-    return photos.Site(
-        *photos.as_tensor(own).tensor_split([photos.SUPPORT]), labels[chosen[photos.SUPPORT :]]
-    )
+    chosen = (np.arange(SUPPORT + count) + number * count) % len(pixels)
+    own = pixels[chosen] if name == "clean" else photos.corrupted(pixels[chosen], name, number)
+    return photos.as_tensor(own), labels[chosen[SUPPORT:]]
 
 
 def measure(name, previous, site, plain, fitted, options):
     """Whether each photo is right, by column. "mismatched" takes the previous corruption's site."""
-    normalise = pretrained(RESNETS[0])[1]
-    support, scored = normalise(site.support), normalise(site.scored)
+    normalise = photos.pretrained(MODEL)[1]
+    (support, scored), labels = normalise(site[0]).tensor_split([SUPPORT]), site[1]
     sites = {"none": None, "adabn": plain.adapt(support, method="adabn"), "blend": plain.adapt(support)}
     for seed, adapter in fitted.items():
         sites[f"fitted {seed}"] = own = adapter.adapt(support)
@@ -55,16 +51,18 @@ def measure(name, previous, site, plain, fitted, options):
     if previous:
         seed = options.seeds[0]
         sites["mismatched"] = plain.load_site(options.out / f"{previous} {seed}.site")
-    return {
-        key: (predictions(plain.folded(own), scored) == site.labels).tolist() for key, own in sites.items()
-    }
+    return {key: (plain.outputs(scored, own).argmax(1) == labels).tolist() for key, own in sites.items()}
 
 
 def show(name, scores):
     seeds = [own for key, own in scores.items() if key.startswith("fitted")]
     scores = scores | {"fitted": torch.stack(seeds).float().mean(0)}
-    cells = ", ".join(f"{key} {figure(own):.1f}" for key, own in scores.items())
-    print(f"{name}: {cells}; over the blend {gain(scores, 'fitted', 'blend')}", flush=True)
+    cells = ", ".join(f"{key} {100 * own.float().mean():.1f}" for key, own in scores.items())
+    gains = 100 * (scores["fitted"] - scores["blend"].float())
+    print(
+        f"{name}: {cells}; over the blend {gains.mean():+.1f} ± {gains.std() / len(gains) ** 0.5:.1f}",
+        flush=True,
+    )
 
 
 def main():
@@ -81,7 +79,7 @@ def main():
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
 
-    (model, normalise), (pixels, labels) = pretrained(RESNETS[0]), photos.read(options.imagenet)
+    (model, normalise), (pixels, labels) = photos.pretrained(MODEL), photos.read(options.imagenet)
     sources, others = np.split(np.random.default_rng(0).permutation(len(pixels)), [SOURCES])
     plain, fitted = mabn_fast.Adapter(model), {}
     for seed in options.seeds:
@@ -94,7 +92,7 @@ def main():
     names, results = ["clean", *photos.CORRUPTIONS], []
     for number, (name, previous) in enumerate(zip(names, [None, *names], strict=False)):
         if not (path := options.out / f"{name}.json").exists():
-            count = options.scored if previous else len(others) - photos.SUPPORT
+            count = options.scored if previous else len(others) - SUPPORT
             site = site_of(name, number, pixels[others], labels[others], count)
             with torch.autocast("cpu", torch.bfloat16, options.bf16):
                 path.write_text(json.dumps(measure(name, previous, site, plain, fitted, options)))

@@ -1,35 +1,29 @@
-"""Sites made of ImageNet photos. Each has images to adapt to, and other images with labels to score."""
+"""ImageNet's photos (Deng et al., 2009), their corruptions, and the models that were trained on them."""
 
 import csv
-import zlib
 from functools import cache
-from typing import NamedTuple
 
 import imagecorruptions
 import numpy as np
+import timm
 import torch
 from PIL import Image
+from tasks import SUPPORT
 
-SUPPORT = 32
 CORRUPTIONS = imagecorruptions.get_corruption_names("common")
 
 
-class Site(NamedTuple):
-    support: torch.Tensor  # [N, 3, H, W], from 0 to 1
-    scored: torch.Tensor
-    labels: torch.Tensor
+@cache
+def pretrained(name):
+    """The model, and the function that normalises its images."""
+    model = timm.create_model(name, pretrained=True)
+    mean, std = torch.tensor([model.pretrained_cfg["mean"], model.pretrained_cfg["std"]])[..., None, None]
+    return model.eval().to(memory_format=torch.channels_last), lambda images: (images - mean) / std
 
 
-def corrupted(folder, name, count, corruption=None, severity=None):
-    """Each name draws its own photos, so that a mean over sites covers the whole folder."""
-    pixels, labels = read(folder)
-    np.random.seed(zlib.crc32(name.encode()))  # the corruptions too, but for glass blur and impulse noise
-    chosen = np.random.permutation(len(pixels))[: SUPPORT + count]
-    photos = pixels[chosen]
-    if corruption:
-        photos = [imagecorruptions.corrupt(photo, severity, corruption) for photo in photos]
-    images = as_tensor(photos)
-    return Site(images[:SUPPORT], images[SUPPORT:], labels[chosen[SUPPORT:]])
+def corrupted(pixels, corruption, seed=0):
+    np.random.seed(seed)  # glass blur and impulse noise ignore it
+    return np.stack([imagecorruptions.corrupt(photo, 5, corruption) for photo in pixels]).astype(np.uint8)
 
 
 def one_class(pacs, name):

@@ -1,0 +1,107 @@
+"""The default rule's constants, chosen without each real set in turn, and scored on that set.
+
+    python benchmarks/adaptation/left_out.py DATA --cache FOLDER --out benchmarks/adaptation/results
+
+Run real_sites.py first. A candidate moves one constant from its shipped value. The one with the best mean
+change on the other sets is chosen, over all kinds of model, with the unshifted sites counted.
+"""
+
+import argparse
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pandas as pd
+import summary
+import torch
+from problems import PROBLEMS
+from real_sites import keep, scored
+
+from mabn_fast.adaptation import guard, patches
+
+JUDGED = {
+    "reference": ("resnet", "mobile", "frozen", "folded", "vit", "convnext"),
+    "default": ("resnet", "mobile", "frozen"),
+}
+CONSTANTS = {
+    "GROSS": (guard, 0.5, 2),
+    "NEGLIGIBLE": (guard, 0.125, 0.5),
+    "LOPSIDED": (guard, 0.05, 0.2),
+    "UNSEEN": (guard, 1, 4),
+    "SOFTENING": (patches, 0.01, 1),
+}
+CANDIDATES = [(name, value) for name, (_, *values) in CONSTANTS.items() for value in values]
+
+
+def bears_on(name, way, kind):
+    return {"UNSEEN": way == "default", "SOFTENING": kind == "vit"}.get(name, True)
+
+
+def with_constant(way, name, value, latest):
+    """Most candidates give the same site as the one before, whose outputs are in `latest`."""
+
+    def adapted(case, support):
+        adapter = case.referenced if way == "reference" else case.adapter
+        with mock.patch.object(CONSTANTS[name][0], name, value):
+            site = adapter.adapt(support)
+        values = torch.cat([torch.empty(0), *(each.flatten() for each in site.change.tensors.values())])
+
+        def outputs(images):
+            if not (latest and latest[0] is images and latest[1].equal(values)):
+                latest[:] = images, values, adapter.outputs(images, site)
+            return latest[2]
+
+        return outputs if site.applies else None
+
+    return adapted
+
+
+def gathered(folder):
+    """Every candidate's rows, for every way and kind."""
+
+    def rows(way, kind, name, value):
+        file = f"candidates/{way} {name}={value}" if name and bears_on(name, way, kind) else way
+        candidate = f"{name} = {value}" if name else "as shipped"
+        return summary.results(folder, kind, file).assign(way=way, kind=kind, candidate=candidate)
+
+    pairs = [(way, kind) for way, kinds in JUDGED.items() for kind in kinds]
+    found = pd.concat([rows(*pair, *each) for each in [(None, None), *CANDIDATES] for pair in pairs])
+    return found.assign(set=found.task.str.split("-").str[0])
+
+
+def report(folder):
+    rows, chosen = gathered(folder), []
+    print("| Left out | Chosen on the others | Its change there | As shipped |\n|---|---|--:|--:|")
+    for name, own in rows.groupby("set"):
+        others = rows[rows.set != name].groupby("candidate", sort=False).apply(summary.mean)
+        best = others.idxmax()
+        chosen.append(own[own.candidate == best])
+        new = own[(own.site != summary.NO_SHIFT) & (own.way == "reference")]
+        changes = (summary.mean(new[new.candidate == each]) for each in (best, "as shipped"))
+        print(f"| {name} | {best} |", " | ".join(f"{each:+.1f}" for each in changes), "|")
+    groups = pd.concat(chosen).groupby(["kind", "way"], sort=False)
+    print(f"\n{summary.markdown([[*key, *summary.cells(own)] for key, own in groups])}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--cache", type=Path, required=True)
+    parser.add_argument("--out", type=Path, required=True)
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", category=UserWarning)  # the guard's, for each site
+    for way, kinds in JUDGED.items():
+        for kind in kinds:
+            folder, latest = options.out / kind / "candidates", []
+            ways = {
+                f"{way} {name}={value}": with_constant(way, name, value, latest)
+                for name, value in CANDIDATES
+                if bears_on(name, way, kind) and not (folder / f"{way} {name}={value}.csv").exists()
+            }
+            if ways:
+                keep(scored(PROBLEMS[kind](options.data, options.cache), ways), folder)
+    report(options.out)
+
+
+if __name__ == "__main__":
+    main()
