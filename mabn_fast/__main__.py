@@ -4,7 +4,7 @@ import argparse
 import sys
 from importlib import import_module
 
-COMMANDS = ("train", "adapt", "predict", "score", "export", "report", "info")
+COMMANDS = ("train", "adapt", "predict", "check", "score", "export", "report", "info")
 
 
 def main() -> int:

@@ -100,6 +100,20 @@ def test_microscope():
     assert [row["site"] for row in rows_of("plate-9.csv")] == ["plate-9.safetensors"] * 3
 
 
+def test_slides():
+    write(Path("labelled"), "123", ("parasitized", "uninfected"), "xy")
+    write(Path("new-slides"), ("slide-7", "slide-8"), "wxyz")
+    follow("slides.md")
+    assert [row["site"] for row in rows_of("review/verdicts.csv")] == ["slide-7", "slide-8"]
+    record = (
+        pytest.importorskip("onnxruntime")
+        .InferenceSession("slide-7.onnx")
+        .get_modelmeta()
+        .custom_metadata_map
+    )
+    assert json.loads(record["site"])["verdict"] == rows_of("predictions.csv")[0]["verdict"] == "undecided"
+
+
 def test_own_model(any_outputs):
     torch.save(models.resnet18(num_classes=3).state_dict(), "model.pt")
     files = write(Path("clinic"), "123")
@@ -126,15 +140,26 @@ def test_the_readme_and_the_commands_page():
     write(Path("cameras"), ("marsh", "pass"))
     for name, folder in {"photos": "cameras", "labelled": "ROOT"}.items():
         Path(name).symlink_to(folder)
-    blocks = snippets(ROOT / "README.md") + snippets(ROOT / "docs" / "deployment.md")
+    blocks = [
+        block
+        for page in ("README", "docs/deployment", "docs/checking")
+        for block in snippets(ROOT / f"{page}.md")
+    ]
     # Tested elsewhere: the scripts, a hub model and ONNX.
     blocks = [
         (kind, re.sub(r"timm/resnet50\S+|runs/demo", "runs/mine", text).replace(".onnx", ".pt"))
         for kind, text in sorted(blocks, key=lambda block: "mabn-fast train" not in block[1])
         if "scripts/" not in text and "onnxruntime" not in text
     ]
+    blocks = [(kind, text.replace(" review", f" review{n}")) for n, (kind, text) in enumerate(blocks)]
     model, (images, labels) = classifier(), labelled(32)
-    page = run(blocks, model=model, source_images=labelled(64)[0], unlabeled_images=faded(images))
+    page = run(
+        blocks,
+        model=model,
+        source_images=labelled(64)[0],
+        labelled=(images, labels),
+        unlabeled_images=faded(images),
+    )
     assert accuracy(page["adapted"], faded(images), labels) > accuracy(model, faded(images), labels) + 0.2
     assert len(rows_of("predictions.csv")) == 6 and Path("model.pt").exists()
     assert json.loads(Path("scores.json").read_bytes())["sites"].keys() == {"photo", "sketch"}

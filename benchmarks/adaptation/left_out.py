@@ -6,16 +6,13 @@ Run real_sites.py first. A candidate moves one constant from its shipped value. 
 change on the other sets is chosen, over all kinds of model, with the unshifted sites counted.
 """
 
-import argparse
-import warnings
-from pathlib import Path
 from unittest import mock
 
 import pandas as pd
 import summary
 import torch
 from problems import PROBLEMS
-from real_sites import keep, scored
+from real_sites import keep, parser_of, scored
 
 from mabn_fast.adaptation import guard, patches
 
@@ -84,12 +81,7 @@ def report(folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--cache", type=Path, required=True)
-    parser.add_argument("--out", type=Path, required=True)
-    options = parser.parse_args()
-    warnings.filterwarnings("ignore", category=UserWarning)  # the guard's, for each site
+    options = parser_of(__doc__).parse_args()
     for way, kinds in JUDGED.items():
         for kind in kinds:
             folder, latest = options.out / kind / "candidates", []

@@ -97,16 +97,21 @@ def keep(results, folder):
             csv.writer(file, lineterminator="\n").writerows([header, *rows])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def parser_of(description):
+    warnings.filterwarnings("ignore", category=UserWarning)  # the guard's, for each site
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
+    return parser
+
+
+def main():
+    parser = parser_of(__doc__)
     parser.add_argument("--kinds", nargs="*", choices=list(PROBLEMS), default=list(PROBLEMS))
     parser.add_argument("--ways", nargs="+", choices=list(WAYS), default=list(WAYS))
     options = parser.parse_args()
     options.cache.mkdir(parents=True, exist_ok=True)
-    warnings.filterwarnings("ignore", category=UserWarning)  # the guard's, for each site
     for kind in options.kinds:
         folder = options.out / kind
         wanted = dict.fromkeys(["none", *options.ways])

@@ -1,6 +1,6 @@
 """What adapting gives: a change to the model, and the guard's advice on it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
 
@@ -13,6 +13,7 @@ from mabn_fast.engine.stage import Tensors
 from mabn_fast.engine.storage import save_tensors
 
 Advice = Literal["use", "unneeded", "unusable"]
+Verdict = Literal["helps", "harms", "undecided"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,11 +69,19 @@ class Site:
     """The one that the user named, if any."""
     model: str = field(default="", repr=False)
     """A SHA-256 of the model that it belongs to."""
+    verdict: Verdict | None = None
+    """What labels say of it, if it was checked. That overrides the advice."""
 
     @property
     def applies(self) -> bool:
         """If not, the model stays as it was."""
+        if self.verdict in ("helps", "harms"):
+            return self.verdict == "helps"
         return self.advice == "use" or self.method is not None
+
+    def tried(self) -> Self:
+        """As it would be if it were found to help."""
+        return replace(self, verdict="helps")
 
     @own_modes()
     def save(self, path: str | Path) -> None:

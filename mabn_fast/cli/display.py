@@ -61,5 +61,7 @@ class Display(Watcher):
                 )
             if details["step_size"] is not None:
                 self.say(f"Adaptation step: {details['step_size']:.2e} of the adapted parameters' norm.")
+        if harm := results.get("adapting_hurt"):
+            self.say(harm)
         if results["sees_test_batch"]:
             self.say("This method adapts on the very images that it predicts.")

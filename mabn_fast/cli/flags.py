@@ -1,4 +1,4 @@
-"""The flags that adapt, predict and score share, and the checks of their values."""
+"""The flags that adapt, predict, check and score share, and the checks of their values."""
 
 import sys
 from dataclasses import dataclass
@@ -74,9 +74,9 @@ def check_suffix(out: str, *honoured: str) -> str:
 
 
 def unrepeated(argv: list[str] | None) -> list[str]:
-    """Refuses a second --site, --out or --reference, of which the parser would silently keep the last."""
+    """Refuses a second of these flags, of which the parser would silently keep the last."""
     words = sys.argv[1:] if argv is None else argv
-    for flag in "--site", "--out", "--reference":
+    for flag in "--site", "--sites", "--out", "--reference":
         if sum(word.partition("=")[0] == flag for word in words) > 1:
             raise UserError(f"{flag} is given more than once, and takes one. Run the command for each.")
     return words

@@ -3,7 +3,7 @@
 import csv
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mabn_fast.adaptation.site import Site
 from mabn_fast.cli.journal import Journal
-from mabn_fast.data.stream import Skip, readable
+from mabn_fast.data.stream import Skip, batched, readable
 from mabn_fast.engine import replacing
 from mabn_fast.errors import NoData, UnreadableImage, UserError
 from mabn_fast.serve import answers
@@ -20,8 +20,19 @@ from mabn_fast.text import as_text, legible
 
 SUPPORT = 128  # for a model that brings no number of its own. More images take time, and add little
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
-COLUMNS = "path", "prediction", "confidence", "site", "advice", "runner_up", "runner_up_confidence"
+SITE_COLUMNS = "site", "advice", "verdict", "reason"
+COLUMNS = (
+    "path",
+    "prediction",
+    "confidence",
+    *SITE_COLUMNS[:2],
+    "runner_up",
+    "runner_up_confidence",
+    *SITE_COLUMNS[2:],
+)
 _NO_SITE = "unusable", "It has no image to adapt to."
+
+Advance = Callable[[int], None]
 
 
 class SiteFiles(NamedTuple):
@@ -30,11 +41,18 @@ class SiteFiles(NamedTuple):
     files: list[str]
     site: Site | None
     name: str = ""
-    lacking: str = ""  # the advice, where adapting gave no site
+    lacking: tuple[str, str] = "", ""  # the advice and its reason, where adapting gave no site
 
     @property
-    def advice(self) -> str:
-        return self.site.advice if self.site else self.lacking
+    def record(self) -> dict[str, str]:
+        site = self.site
+        advice, reason = (site.advice, site.reason) if site else self.lacking
+        verdict = site.verdict if site and site.verdict else ""
+        return dict(zip(SITE_COLUMNS, (legible(self.name), advice, verdict, reason), strict=True))
+
+    @property
+    def cells(self) -> list[str]:
+        return [*map(as_text, self.record.values())]
 
 
 def name_skipped(fault: object) -> None:
@@ -43,11 +61,16 @@ def name_skipped(fault: object) -> None:
 
 
 def adapt_to_files(
-    adapter: Adapter, files: list[str], support: int | None, method: str | None, skip: Skip = name_skipped
+    adapter: Adapter,
+    files: list[str],
+    support: int | None,
+    method: str | None,
+    skip: Skip = name_skipped,
+    on_trial: bool = False,
 ) -> Site | None:
     """None if no file is readable."""
     count = adapter.served.support or SUPPORT if support is None else check_count("--support", support)
-    return adapter.adapt_to(files, count, method, skip, threaded=True)
+    return adapter.adapt_to(files, count, method, skip, threaded=True, on_trial=on_trial)
 
 
 def each_site(
@@ -56,24 +79,31 @@ def each_site(
     support: int | None,
     method: str | None,
     journal: Journal | None = None,
+    checked: Mapping[str, Callable[[], Site]] = {},
 ) -> Iterator[SiteFiles]:
     """Adapts to a site only when its turn comes, so that memory holds one.
 
-    A site whose rows are all in `journal` is not adapted again.
+    A site whose rows are all in `journal` is not adapted again, and nor is one that was `checked`.
     """
     advised, finished = Counter[str](), dict[str, Any]() if journal is None else journal
     for number, (name, files) in enumerate(sites):
         step, site = f"site {number}", None
         if step in finished:
-            advice, reason = finished[step]
+            record = finished[step]
         else:  # quietly, as predicting names the unreadable
-            site = adapt_to_files(adapter, files, support, method, skip=lambda _: None)
-            advice, reason = (site.advice, site.reason) if site else _NO_SITE
-        advised[advice] += 1
-        if advice == "unusable":
-            print(f"warning: {legible(name)}: {reason}", file=sys.stderr)
-        yield SiteFiles(files, site, name, advice)
-        finished[step] = advice, reason
+            site = (
+                checked[name]()
+                if name in checked
+                else adapt_to_files(adapter, files, support, method, lambda _: None)
+            )
+            record = SiteFiles(files, site, name, _NO_SITE).record
+        advised[
+            word := record["verdict"] if record["verdict"] in ("helps", "harms") else record["advice"]
+        ] += 1
+        if word == "unusable":
+            print(f"warning: {legible(name)}: {record['reason']}", file=sys.stderr)
+        yield SiteFiles(files, site, name, _NO_SITE)
+        finished[step] = record
     print("Advice on the sites:", ", ".join(f"{n:,} {word}" for word, n in advised.items()), file=sys.stderr)
 
 
@@ -82,42 +112,50 @@ def write_predictions(
     groups: Iterable[SiteFiles],
     out: Path,
     journal: Journal,
-    advance: Callable[[int], None] = lambda _: None,
+    advance: Advance = lambda _: None,
 ) -> int:
-    """Returns the number of rows. An unreadable file has none, and is named on stderr."""
+    """Returns the number of rows."""
+
+    def rows_of(group: SiteFiles, files: list[str], skip: Skip) -> Iterator[list[str]]:
+        (names, images), about = read_batch(adapter, files, skip), group.cells
+        cells = answers.cells(adapter.served, adapter.scores_of(images, group.site)) if images else []
+        for name, (best, second) in zip(names, cells, strict=True):
+            yield [as_text(name, prefix="./"), *best, *about[:2], *second, *about[2:]]  # still the path
+
     written = 0
     with replacing(out, text=True) as file:
         writer = csv.writer(file, delimiter=SEPARATORS.get(out.suffix.lower(), ","))
         writer.writerow(COLUMNS)
-        for number, group in enumerate(groups):
-            for place, batch in enumerate(batches_of(adapter, group.files)):
-                if (step := f"batch {number}.{place}") not in journal:
-                    journal[step] = _predicted(adapter, group, batch)
-                rows, faults = journal[step]
-                for fault in faults:
-                    name_skipped(fault)
-                writer.writerows(rows)
-                written += len(rows)
-                advance(len(batch))
-        if not written:
-            journal.holds_work = False
-            raise UserError(f"No image could be read, so {out} was not written.")
+        for row in each_row(adapter, groups, rows_of, out, journal, advance):
+            writer.writerow(row)
+            written += 1
     return written
 
 
-def _predicted(adapter: Adapter, group: SiteFiles, files: list[str]) -> tuple[list[list[str]], list[str]]:
-    """The rows of the readable files, and what is wrong with the others."""
-    faults = list[UnreadableImage]()
-    names, images = read_batch(adapter, files, faults.append)
-    rows, cells = [], answers.cells(adapter.served, adapter.scores_of(images, group.site)) if images else []
-    for name, (best, second) in zip(names, cells, strict=True):
-        path = as_text(name, prefix="./")  # still the path
-        rows.append([path, *best, as_text(group.name), group.advice, *second])
-    return rows, [*map(str, faults)]
-
-
-def batches_of(adapter: Adapter, files: list[str]) -> Iterator[list[str]]:
-    return (files[start : start + adapter.batch_size] for start in range(0, len(files), adapter.batch_size))
+def each_row(
+    adapter: Adapter,
+    groups: Iterable[SiteFiles],
+    rows_of: Callable[[SiteFiles, list[str], Skip], Iterable[Any]],
+    out: Path,
+    journal: Journal,
+    advance: Advance,
+) -> Iterator[Any]:
+    """Batch by batch, from the journal where it has them. An unreadable file has none, and is named."""
+    has_any = False
+    for number, group in enumerate(groups):
+        for place, batch in enumerate(batched(group.files, adapter.batch_size)):
+            if (step := f"batch {number}.{place}") not in journal:
+                skipped = list[UnreadableImage]()
+                journal[step] = [*rows_of(group, batch, skipped.append)], [*map(str, skipped)]
+            rows, faults = journal[step]
+            for fault in faults:
+                name_skipped(fault)
+            yield from rows
+            has_any |= bool(rows)
+            advance(len(batch))
+    if not has_any:
+        journal.holds_work = False
+        raise UserError(f"No image could be read, so {out} was not written.")
 
 
 def read_batch(adapter: Adapter, files: list[str], skip: Skip) -> tuple[list[str], list[Tensor]]:

@@ -1,4 +1,4 @@
-"""Score a classifier on labelled images, site by site, before and after adapting."""
+"""Score a model on labelled images, site by site, before and after adapting."""
 
 import json
 import sys
@@ -21,16 +21,13 @@ from mabn_fast.cli.flags import (
     check_suffix,
     unrepeated,
 )
-from mabn_fast.cli.labelled import list_labelled
 from mabn_fast.cli.score_tables import tables
 from mabn_fast.engine import write_atomically
 from mabn_fast.engine.allocator import reuse_freed_memory
 from mabn_fast.engine.destination import check_destination
 from mabn_fast.engine.precision import arithmetic
-from mabn_fast.errors import UserError
-from mabn_fast.runs.seen_images import uses_of_images
-from mabn_fast.scoring.sites import Scored, predicted, seen_count, summary
-from mabn_fast.serve.answers import task_of
+from mabn_fast.scoring.sites import seen_count
+from mabn_fast.serve.scorer import Scorer
 from mabn_fast.text import counted
 
 
@@ -47,13 +44,14 @@ def _score(
     device: str = "auto",
     reading: tyro.conf.OmitArgPrefixes[Reading] = PLAINLY,
 ) -> int:
-    """Score a classifier on labelled images, site by site. Exits with status 1 if some couldn't be scored.
+    """Score a model on labelled images, site by site. Exits with status 1 if some couldn't be scored.
 
     Images that a run trained or validated on are marked, and kept out of the total.
 
     Args:
-        model: The folder that train wrote, or a timm or transformers classifier's hub id or folder.
-        labelled: A manifest, or a folder of site/class/image or of class/image.
+        model: The folder that train wrote, or a timm or transformers model's hub id or folder.
+        labelled: A manifest, or a folder of site/class/image or of class/image. Some may lack a label.
+            For a segmenter, a manifest whose labels are mask files. For a detector, COCO JSON.
         out: Such as scores.json. Pictures of the confusions go beside it, as scores.confusions.png and .pdf.
         site: A file that adapt wrote. Without it or --each-site, the model is unadapted.
         each_site: Adapt each site to itself, without its labels, as predict does.
@@ -63,52 +61,53 @@ def _score(
     check_site_flags(site, each_site, support, method, reading.reference)
     outputs = [] if out is None else _outputs(out)
     adapter, model_files = reading.load(model, device)
-    if not adapter.classes:
-        raise UserError(f"{model} is not a classifier, and score counts classes.")
-    if (task := task_of(adapter.served, len(adapter.classes))) != "classification":
-        raise UserError(f"The task of {model} is {task}, and score counts one class an image. Use predict.")
-    data = list_labelled(labelled, adapter.served, reading, needs_sites=each_site)
-    paths = [check_destination(name, [*model_files, site, labelled, *data.labels]) for name in outputs]
+    faults = list[object]()
 
-    use_of = uses_of_images(adapter.served, labelled, reading)
+    def skip(fault: object) -> None:
+        faults.append(fault)
+        predictions.name_skipped(fault)
+
+    scorer = Scorer(adapter, skip, labelled, reading)
+    data = scorer.listed(needs_sites=each_site)
+    outputs = outputs if data.task == "classification" else outputs[:1]
+    files = [file for own in data.sites.values() for file in own]
+    inputs = [
+        *model_files,
+        site,
+        labelled,
+        *files,
+        *(data.targets.values() if data.task == "segmentation" else ()),
+    ]
+    paths = [check_destination(name, inputs) for name in outputs]
 
     groups: Iterable[predictions.SiteFiles]
     if each_site:
         groups = predictions.each_site(adapter, data.sites.items(), support, method)
     else:
         given = None if site is None else adapter.load_site(site)
-        groups = [predictions.SiteFiles(files, given, name) for name, files in data.sites.items()]
-    total, adapted = sum(map(len, data.sites.values())), each_site or site is not None
-    sites = {}
+        groups = [predictions.SiteFiles(own, given, name) for name, own in data.sites.items()]
     with Progress(console=Console(stderr=True)) as progress:
-        advance = partial(progress.advance, progress.add_task("Scoring", total=total))
+        advance = partial(progress.advance, progress.add_task("Scoring", total=len(files)))
         for group in groups:
-            scored = list[Scored]()
-            for batch in predictions.batches_of(adapter, group.files):
-                files, images = predictions.read_batch(adapter, batch, predictions.name_skipped)
-                for file, image, classes in zip(
-                    files, images, predicted(adapter, images, group.site), strict=True
-                ):
-                    scored.append(
-                        Scored(data.labels[file], use_of(file, image) if use_of else None, *classes)
-                    )
-                advance(len(batch))
-            sites[group.name] = (
-                {"advice": group.advice or None, "reason": group.site and group.site.reason},
-                scored,
+            scorer.add(
+                group.name, ((file, data.targets.get(file)) for file in group.files), group.site, advance
             )
-    scores = summary(sites, knows_uses=use_of is not None)
+    scores, adapted = scorer.summary(), each_site or site is not None
     # No markup or emoji codes: the names are the user's text.
     Console(markup=False, emoji=False, highlight=False).print(*tables(scores, adapted))
     _write(scores, adapted, paths)
-    wrote = f" Wrote {', '.join(map(str, outputs))}" * bool(outputs)
-    seen, total = seen_count(scores), total + data.skipped
-    apart = (
-        f" The run trained or validated on {seen:,}, which leaves {scores['images']:,} for the total."
-        * bool(seen)
+    seen, unlabeled = seen_count(scores), scores["unlabeled"]
+    remarks = (
+        f"Scored {scores['images'] + seen:,} of {counted(len(files), 'image')}.",
+        f"{unlabeled:,} had no label." * bool(unlabeled),
+        f"The run trained or validated on {seen:,}, which leaves {scores['images']:,} for the total."
+        * bool(seen),
+        f"Wrote {', '.join(map(str, outputs))}" * bool(outputs),
     )
-    print(f"Scored {scores['images'] + seen:,} of {counted(total, 'image')}.{apart}{wrote}", file=sys.stderr)
-    return int(scores["images"] + seen < total)
+    print(*filter(None, remarks), file=sys.stderr)
+    if adapted and unlabeled and data.task == "classification":
+        print("To learn the most from a few labels, let mabn-fast check choose the images.", file=sys.stderr)
+    return int(bool(faults))
 
 
 def _outputs(out: str) -> list[Path]:

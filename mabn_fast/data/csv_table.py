@@ -17,7 +17,11 @@ _HEADER_WITHIN = 20  # rows: room for a title above the header
 
 
 def read_csv(
-    path: Path, named: dict[str, str], required: tuple[str, ...], optional: tuple[str, ...]
+    path: Path,
+    named: dict[str, str],
+    required: tuple[str, ...],
+    optional: tuple[str, ...],
+    partly_labelled: bool,
 ) -> Table:
     heads = {role: _heading(named.get(role, role)) for role in required + optional}
     above, separator, names = _header(path, {role: heads[role] for role in required})
@@ -34,7 +38,7 @@ def read_csv(
     for role, column in [*table.columns.items()]:
         if role in optional and not any(column):
             del table.columns[role]
-        elif role not in SEQUENCE and "" in column:
+        elif role not in (*SEQUENCE, *["label"] * partly_labelled) and "" in column:
             raise UserError(f"{path}, row {table.places[column.index('')]}: the {heads[role]} is empty")
     return table
 

@@ -34,10 +34,11 @@ def index_manifest(
     required: tuple[str, ...],
     optional: tuple[str, ...],
     must_exist: bool = False,
+    partly_labelled: bool = False,
 ) -> Index:
     """With the columns of these roles. Unless every file `must_exist`, any one will do."""
-    table, root = _read(manifest, layout, ("path", *required), optional), _root(manifest, layout)
-    columns = table.columns
+    table = read_table(manifest, layout, ("path", *required), optional, partly_labelled)
+    root, columns = _root(manifest, layout), table.columns
     index = Index(str(manifest), root, _locate(table, manifest, root, must_exist), notes=[*table.notes])
     index.domains = [*map(clean_name, columns.get("domain", ()))]
     index.labels = [*map(clean_name, columns.get("label", ()))]
@@ -82,14 +83,27 @@ def _root(manifest: Path, layout: Layout) -> str:
     return root
 
 
-def _read(manifest: Path, layout: Layout, required: tuple[str, ...], optional: tuple[str, ...]) -> Table:
+def read_table(
+    manifest: Path,
+    layout: Layout,
+    required: tuple[str, ...],
+    optional: tuple[str, ...],
+    partly_labelled: bool,
+) -> Table:
+    """If it may be `partly_labelled`, an image with no label has an empty one."""
     named = layout.named()
     required += tuple(role for role in optional if role in named and role not in required)
     with _named_faults(manifest, "'CSV UTF-8'"):
         if manifest.stat().st_size > MAX_BYTES:
             raise UserError(f"{manifest} is past the limit of {MAX_BYTES:,} bytes for a manifest")
         read = read_coco if manifest.suffix.lower() == ".json" else read_csv
-        return read(manifest, named, required, tuple(role for role in optional if role not in required))
+        return read(
+            manifest,
+            named,
+            required,
+            tuple(role for role in optional if role not in required),
+            partly_labelled,
+        )
 
 
 def _locate(table: Table, manifest: Path, folder: str, must_exist: bool) -> list[str]:

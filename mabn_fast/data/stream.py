@@ -59,6 +59,12 @@ def readable(
                 yield source, image
 
 
+def batched(items: Iterable[Source], size: int) -> Iterator[list[Source]]:
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
 def warn_of(skipped: Sequence[UnreadableImage], any_left: bool) -> None:
     """With no image left, the first is the error."""
     if skipped and not any_left:

@@ -16,7 +16,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from mabn_fast.engine.partials import partial_beside
+from mabn_fast.engine.partials import partial_beside, partial_folder_beside, remove_abandoned
 from mabn_fast.errors import UserError, imported
 
 FORMAT = 1
@@ -46,8 +46,31 @@ def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
         raise UserError(f"Can't write {path}: {error.strerror or error}.") from error
 
 
+@contextmanager
+def filling(folder: Path, job: str, last: str = "") -> Iterator[Path]:
+    """A scratch folder, whose files move into a new or empty one if the block ends well, and `last` last."""
+    real = Path(os.path.realpath(folder))
+    remove_abandoned(real, job)
+    require_empty(folder)
+    is_new = not real.exists()
+    real.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial_folder_beside(real / job) as scratch:
+            yield scratch
+            for file in sorted(scratch.iterdir(), key=lambda file: file.name == last):
+                file.rename(real / file.name)
+    finally:
+        if is_new and not any(real.iterdir()):
+            real.rmdir()
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is already in use. Name a new or an empty folder.")
+
+
 def is_stream(path: Path) -> bool:
-    return path.exists() and not path.is_file()
+    return path.exists() and not (path.is_file() or path.is_dir())
 
 
 def _take_permissions(old: Path, new: Path) -> None:

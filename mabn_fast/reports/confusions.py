@@ -35,6 +35,8 @@ def pictures(scores: dict[str, Any], adapted: bool) -> Pictures:
         total.savefig(png, format="png", dpi=150)
         with PdfPages(pdf) as pages:
             for name, own in scores["sites"].items():
+                if not own["images"]:
+                    continue
                 title = letter(name) + " (the run trained or validated on these)" * (not own["in_total"])
                 pages.savefig(_figure(title, own, rows, letter))
     return Pictures(png.getvalue(), pdf.getvalue(), letter.key)

@@ -15,6 +15,7 @@ from mabn_fast.nn.conversion import revert
 from mabn_fast.options import likely_cause
 from mabn_fast.runs.folder import RunFolder
 from mabn_fast.runs.model import Blueprint, load_model, reference_of
+from mabn_fast.runs.seen_images import uses_of_images
 from mabn_fast.serve.checking import made_up
 from mabn_fast.serve.pictures import RunReader
 from mabn_fast.serve.served import Origin, Served
@@ -47,6 +48,7 @@ def open_run(run: Path, device: torch.device, keep_shape: bool) -> Served:
         overflow=f"Train it again with a lower {likely_cause('overflow', options)}.",
         files=[file],
         reference=reference_of(file, device),
+        uses=uses_of_images,
         origin=_origin(blueprint),
     )
 

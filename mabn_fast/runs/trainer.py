@@ -20,6 +20,7 @@ from mabn_fast.runs.config import Settings
 from mabn_fast.runs.datasets import OpenData
 from mabn_fast.runs.folder import Fingerprint, RunFolder
 from mabn_fast.runs.given_classifier import check_classifier
+from mabn_fast.runs.harm_check import adapting_hurt
 from mabn_fast.runs.learning_check import learned_nothing
 from mabn_fast.runs.model import Blueprint, load_into, reference_of, save_model, seen_by
 from mabn_fast.runs.refresh import source_epoch
@@ -100,11 +101,13 @@ class Trainer:
                     scores = score_run(
                         self.evaluator, self.data.corrupted(scoring), scoring, folder, self.display.counter
                     )
+                    harm = adapting_hurt(self.evaluator)
                     fault = learned_nothing(self.evaluator, folder)
                 except KeyboardInterrupt:
                     self.display.say(f"The model is saved. Score it with --out {folder.path} --resume.")
                     raise
                 results = {"method": self.training.method, "backend": self.backend.name} | scores
+                results |= {"adapting_hurt": harm} if harm else {}
                 results |= {"learned_nothing": fault} if fault else {}
                 world.on_main(lambda: folder.write_results(results))
             self.display.results(stored := world.on_main(folder.results))

@@ -1,1 +1,1 @@
-"""Scoring a method on a dataset, and an adapter on labelled files."""
+"""Scoring a method on a dataset, an adapter's answers against targets, and a site against a few labels."""

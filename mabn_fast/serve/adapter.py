@@ -1,7 +1,7 @@
 """A model in use: adapting it to a site, and predicting."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, islice, repeat
 from numbers import Integral, Real
@@ -32,7 +32,7 @@ from mabn_fast.serve.drawing import distinct, draw, shuffled
 from mabn_fast.serve.inputs import each_image
 from mabn_fast.serve.module import open_module
 from mabn_fast.serve.outputs import joined
-from mabn_fast.serve.readers import OneImage, Preprocess
+from mabn_fast.serve.readers import OneImage, Preprocess, for_files
 from mabn_fast.serve.served import Served
 
 Sites = Site | Sequence[Site | None] | None
@@ -124,14 +124,18 @@ class Adapter:
         method: str | None,
         skip: Skip,
         threaded: bool = False,
+        on_trial: bool = False,
     ) -> Site | None:
-        """To `count` of these, whatever their order. None if none is readable."""
+        """To `count` of these, whatever their order. None if none is readable.
+
+        A site `on_trial` keeps its change whatever the advice, for labels to decide on.
+        """
         served = self.served
         if not (images := self._drawn(sources, count, skip, threaded)):
             return None
         support = Support(images, self.batch_size, served.prepare, self.reference)
         with served.borrowed() as subject:
-            site = guarded.adapt(subject, support, self._adaptation(subject, method), method)
+            site = guarded.adapt(subject, support, self._adaptation(subject, method), method, on_trial)
         self._require_finite(site.change.tensors, "Adapting {} gave")
         return replace(site, change=site.change.to("cpu"), model=served.identity)
 
@@ -226,7 +230,7 @@ class Adapter:
     def outputs(self, images: Any, site: Sites = None) -> Any:
         """Whatever the model returns, for all the images: logits, masks, boxes, embeddings."""
         with own_modes():
-            results = list(self._each_batch(self._read(images, site), site))
+            results = list(self.each_batch(self._read(images, site), site))
         if not results:
             raise UserError("There are no images.")
         return joined([outputs for outputs, _ in results], [count for _, count in results])
@@ -240,13 +244,28 @@ class Adapter:
         """[images, classes], on the CPU. For a multi-label task, each label has a probability of its own."""
         return answers.probabilities(self.served, self.scores_of(self._read(images, site), site))
 
+    def changed(self, images: Any, site: Site) -> list[int | str]:
+        """The images whose prediction the site changes: a file by its path, and any other by its position."""
+        with own_modes():
+            return for_files("serve.scorer").changed(self, each_image(images, self.served.reader), site)
+
+    def score(self, labelled: Any, site: Site | Mapping[str, Site | None] | None = None) -> dict[str, Any]:
+        """The figures before and after adapting, with their intervals, as the command writes them.
+
+        `labelled` is a folder or a manifest, a dataset, loader or list of (image, target) or of
+        (image, target, site's name), or a tuple of those columns. A target may be None.
+        `site` is one for all the images, or a dict of them by name.
+        """
+        with own_modes():
+            return for_files("serve.scorer").score(self, labelled, site)
+
     def folded(self, site: Site | None = None, images: Any = None) -> nn.Module:
         """A stock copy of the model, in eval mode, with the site in its gamma and beta.
 
         It is checked against `outputs`: on `images`, or else on the latest that were seen or on made-up ones.
         """
         with own_modes():
-            model = self.served.folded(change := self._change(site))
+            model = self.served.folded(change := self.change_of(site))
             if change or images is not None:
                 check_folded(self.served, model, change, None if images is None else self._read(images, None))
         return model
@@ -254,7 +273,7 @@ class Adapter:
     def scores_of(self, images: Iterable[Tensor], site: Sites) -> Tensor:
         """[images, outputs] as the model gives them, of images that the reader has read."""
         with own_modes():
-            parts = [answers.scores(self.served, *each) for each in self._each_batch(images, site)]
+            parts = [answers.scores(self.served, *each) for each in self.each_batch(images, site)]
         return torch.cat(parts) if parts else torch.empty(0, max(len(self.classes), 1))
 
     def _read(self, images: Any, site: Sites) -> Iterator[Tensor]:
@@ -263,7 +282,8 @@ class Adapter:
             raise _one_site_each(len(site), len(sources))
         yield from map(self.served.reader, sources)
 
-    def _each_batch(self, images: Iterable[Tensor], site: Sites) -> Iterator[tuple[Any, int]]:
+    def each_batch(self, images: Iterable[Tensor], site: Sites) -> Iterator[tuple[Any, int]]:
+        """Each pass's outputs, with its number of images."""
         served, is_list = self.served, isinstance(site, list | tuple)
         given: Any = site if is_list else [site]
         sites, seen = iter(given) if is_list else repeat(site), 0
@@ -272,7 +292,7 @@ class Adapter:
             if len(chunk) < len(batch):
                 raise _one_site_each(len(given), "more")
             own_sites = {id(each): each for each in chunk}
-            changes = {key: self._change(each).to(batch.device) for key, each in own_sites.items()}
+            changes = {key: self.change_of(each).to(batch.device) for key, each in own_sites.items()}
             if needs_passes_alone(served, batch):
                 passes = [[each] for each in chunk]
             elif served.mixes(changes.values(), self.reference):
@@ -292,7 +312,8 @@ class Adapter:
         if is_list and seen < len(given):
             raise _one_site_each(len(given), seen)
 
-    def _change(self, site: Any) -> Change:
+    def change_of(self, site: Any) -> Change:
+        """What it does to the model: nothing, unless it applies."""
         if site is None:
             return NO_CHANGE
         if not isinstance(site, Site):

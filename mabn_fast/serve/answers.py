@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mabn_fast.adaptation.logits import Task, candidates_in, sum_to_one
+from mabn_fast.adaptation.logits import Task, candidates_in, scores_in, sum_to_one
 from mabn_fast.adaptation.modes import own_modes
 from mabn_fast.adaptation.precision import widened
 from mabn_fast.errors import UserError
@@ -52,6 +52,12 @@ def probabilities(served: Served, scores: Tensor) -> Tensor:
             'If its outputs are the logits of separate labels, say so with task="multi-label".'
         )
     return scores.softmax(1) if task == "classification" else scores.sigmoid()
+
+
+def is_one_share(served: Served, outputs: Any) -> bool:
+    """Whether a segmenter's one channel is a probability, and not a logit."""
+    scores = scores_in(outputs)
+    return scores is not None and scores.shape[1] == 1 and _are_probabilities(served, scores)
 
 
 def cells(served: Served, scores: Tensor) -> list[tuple[Cells, Cells]]:
@@ -112,7 +118,8 @@ def _are_probabilities(served: Served, scores: Tensor) -> bool:
         image, model = served.found.latest[0], served.unfused()
         images = next(served.batches([image, image.flip(-1), image.roll(1, 0), image // 2], 4))
         with _Sigmoids() as seen, torch.autocast(images.device.type, enabled=False):
-            own = _chosen(served, model(images), len(images))
+            outputs = model(images)
+        own = _chosen(served, outputs, len(images)) if scores.dim() == 2 else candidates_in(outputs)[0]
         served.found.gives_probabilities = seen.gave(own) or (
             own.is_floating_point() and bool(sum_to_one(own))
         )

@@ -38,12 +38,17 @@ def draw(images: Iterable[Item], count: int | None, seed: int) -> Iterator[Item]
     if count is None or (isinstance(images, Sequence) and len(images) <= count):
         yield from images
     elif isinstance(images, list):
-        yield from filter(_is_left_out, images)  # to be named, drawn or not
-        yield from _in_rounds([*filterfalse(_is_left_out, images)], count, seed)
+        yield from in_random_order(images, seed, count)
     else:
         if isinstance(images, Sequence):
             images = map(images.__getitem__, _candidates(len(images), count, seed))
         yield from (image for _, image in heapq.nsmallest(count, _ranked(map(_own, images), seed)))
+
+
+def in_random_order(images: list[Item], seed: int, count: int = 0) -> Iterator[Item]:
+    """All of them, ranked as they are needed: `count` at a time, or more."""
+    yield from filter(_is_left_out, images)  # to be named, drawn or not
+    yield from _in_rounds([*filterfalse(_is_left_out, images)], count, seed)
 
 
 def shuffled(images: Iterable[Tensor], seed: int) -> list[Tensor]:

@@ -6,7 +6,6 @@ adapter does.
 
 import io
 import json
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from torchvision.transforms.functional import to_pil_image
 from mabn_fast.adaptation.site import Site
 from mabn_fast.engine import write_atomically
 from mabn_fast.engine.destination import check_destination
-from mabn_fast.engine.partials import partial_folder_beside, remove_abandoned
+from mabn_fast.engine.storage import filling
 from mabn_fast.errors import UserError
 from mabn_fast.serve import onnx_file
 from mabn_fast.serve.adapter import Adapter
@@ -29,10 +28,10 @@ from mabn_fast.serve.answers import task_of
 from mabn_fast.serve.checking import FRAMES, difference, in_words, repeatably, tolerance
 from mabn_fast.serve.hub import Library, Repository, loading, plain_state
 from mabn_fast.serve.served import Origin
+from mabn_fast.text import legible
 
 FORMAT = 1
 SUFFIXES = (".onnx", ".pt", ".pth", ".safetensors")
-_PREPARED = "export"  # starts the name of the partial folder, inside the one that is being written
 
 
 @torch.no_grad()
@@ -43,13 +42,15 @@ def export(adapter: Adapter, site_file: str | None, out: str) -> list[Path]:
     assert origin is not None
     served.require_plain("can't be exported")
     site = None if site_file is None else adapter.load_site(site_file)
+    about = _about(site, site_file) if site and site_file else None
     if site and not site.applies:
-        warnings.warn(f"{site_file} leaves the model as it was: its advice is {site.advice}.", stacklevel=1)
+        why = "its labels say that it harms" if site.verdict == "harms" else f"its advice is {site.advice}"
+        warnings.warn(f"{site_file} leaves the model as it was: {why}.", stacklevel=1)
     model, trial = adapter.folded(site), _Trial(adapter, origin, site, out)
     if origin.library:
         model = origin.library.merged(model)
         if not suffix:
-            _write_folder(origin.library, model, path, trial)
+            _write_folder(origin.library, model, path, trial, about)
             return [path]
     check_destination(path, [*served.files, site_file])
     if suffix not in SUFFIXES:
@@ -57,7 +58,7 @@ def export(adapter: Adapter, site_file: str | None, out: str) -> list[Path]:
         raise UserError(f"--out must end in one of {', '.join(SUFFIXES)}{folder}, but is {out}.")
     task = task_of(served, len(served.classes)) if served.classes else None if origin.library else served.task
     described = {"backbone": origin.backbone, "task": task, "classes": served.classes}
-    record = {"format": FORMAT, **described, "preprocessing": origin.preprocessing}
+    record = {"format": FORMAT, **described, "preprocessing": origin.preprocessing, "site": about}
     if suffix == ".onnx":
         write_atomically(path, _onnx(model, record, trial))
         return [path]
@@ -108,24 +109,20 @@ class _Trial:
                 )
 
 
-def _write_folder(library: Library, model: nn.Module, path: Path, trial: _Trial) -> None:
-    real = Path(os.path.realpath(path))
-    remove_abandoned(real, _PREPARED)
-    if real.exists() and (not real.is_dir() or any(real.iterdir())):
-        raise UserError(f"{path} is already in use. Name a new or an empty folder.")
-    is_new = not real.exists()
-    real.mkdir(parents=True, exist_ok=True)
-    try:
-        with partial_folder_beside(real / _PREPARED) as scratch:
-            library.save(model, scratch)
-            with loading(f"{path} was not written, as its library couldn't load it"):
-                loaded, preprocess = library.from_library(Repository(str(scratch)))
-            trial.require("its library", loaded, lambda image: preprocess(to_pil_image(image)))
-            for file in list(scratch.iterdir()):
-                file.rename(real / file.name)
-    finally:
-        if is_new and not any(real.iterdir()):
-            real.rmdir()
+def _write_folder(library: Library, model: nn.Module, path: Path, trial: _Trial, site: Any) -> None:
+    with filling(path, "export") as scratch:
+        library.save(model, scratch)
+        if site:
+            (scratch / "site.json").write_text(f"{json.dumps(site, indent=2)}\n", "utf-8")
+        with loading(f"{path} was not written, as its library couldn't load it"):
+            loaded, preprocess = library.from_library(Repository(str(scratch)))
+        trial.require("its library", loaded, lambda image: preprocess(to_pil_image(image)))
+
+
+def _about(site: Site, file: str) -> dict[str, Any]:
+    """The file's bare name, as its folders may be private."""
+    own = {name: getattr(site, name) for name in ("support", "method", "advice", "reason", "verdict")}
+    return {"file": legible(Path(file).name), "applied": site.applies, **own}
 
 
 def _state_dict(model: nn.Module, suffix: str, trial: _Trial) -> bytes:

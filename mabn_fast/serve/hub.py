@@ -17,6 +17,7 @@ from mabn_fast.adaptation.logits import Task
 from mabn_fast.errors import UserError, imported
 from mabn_fast.serve import class_names
 from mabn_fast.serve.checking import FRAMES, adapted, picture
+from mabn_fast.serve.finding import Finder, Kind, names_of_masks
 from mabn_fast.serve.module import serve_module
 from mabn_fast.serve.preprocessors import PixelValues, TimmTransform, WholeFrame
 from mabn_fast.serve.readers import ModelReader, Preprocess
@@ -24,6 +25,8 @@ from mabn_fast.serve.served import Found, Origin, Served
 
 CONFIG = "config.json"
 CONFIGS = CONFIG, "adapter_config.json"  # the second is a PEFT adapter's
+_FINDS: dict[str, Kind] = {"ObjectDetection": "boxes"}  # by the end of an architecture's name
+_FINDS |= dict.fromkeys(["SemanticSegmentation", "UniversalSegmentation"], "masks")
 _WRAP_IT = (
     "In Python, wrap it in a module whose forward takes images alone, and pass that to mabn_fast.Adapter."
 )
@@ -67,6 +70,7 @@ def open_hub_model(source: Repository, device: torch.device, task: Task | None, 
         served,
         name=str(source),
         synonyms=classes,
+        finder=library.finder,
         files=list(Path(source.name).glob("*")) if source.is_folder else [],
         origin=Origin(backbone, library.preprocessing, library.fresh, picture, library),
         found=Found(sees_neighbours=None),
@@ -80,7 +84,8 @@ def _with_whole_frames(served: Served, library: "Library") -> Served:
     if wide != tall:  # it keeps the frame's shape already, as a detector's does, within limits of its own
         return served
     whole = WholeFrame((wide[0], wide[1]), library.fixed_size, library.unresized())
-    served = replace(served, reader=ModelReader(served.model, whole))
+    finder = served.finder and replace(served.finder, crops=False)
+    served = replace(served, reader=ModelReader(served.model, whole), finder=finder)
     try:
         for size in FRAMES * (not whole.is_fixed):
             adapted(served, served.prepare([served.reader(picture(*size))]))
@@ -94,6 +99,7 @@ class Library:
 
     preprocessing: dict[str, Any]  # in the library's terms, once the model is open
     fixed_size: bool  # of its input, where the model says so
+    finder: Finder | None = None
 
     def __init__(self, source: Repository, config: dict[str, Any]) -> None:
         self.source, self.config = source, config
@@ -153,6 +159,12 @@ class Transformers(Library):
         self.processor, self.preprocessing = pixels.processor, json.loads(pixels.processor.to_json_string())
         _require_pixels_alone(model, self.processor, self.source)
         classes = class_names.of_transformers(model.config) if "Classif" in self.architecture else {}
+        if kind := _FINDS.get(self.architecture.rpartition("For")[2]):
+            names = [*class_names.of_transformers(model.config)]
+            crops = bool(getattr(self.processor, "do_center_crop", False))
+            self.finder = Finder(
+                kind, names_of_masks(names) if kind == "masks" else names, self.processor, crops
+            )
         self.fixed_size = any("position_embedding" in key for key in model.state_dict())
         return model.to(device), pixels, classes
 

@@ -20,6 +20,7 @@ from mabn_fast.errors import UserError
 from mabn_fast.serve.readers import OneImage, Reader, for_files, is_numpy, is_pil
 
 _IMAGE_KEYS = "pixel_values", "image", "images", "img"
+_TARGET_KEYS = "target", "label", "labels", "mask"
 
 
 @dataclass
@@ -67,7 +68,7 @@ def each_image(images: Any, reader: Reader) -> Iterable[OneImage]:
 def of_sample(sample: Any, reader: Reader) -> OneImage:
     match sample:
         case Mapping():
-            return of_sample(_entry(sample), reader)
+            return of_sample(entry_of(sample), reader)
         case str() | os.PathLike():
             return os.path.expanduser(sample)
         case bytes() | bytearray() | memoryview():
@@ -84,13 +85,26 @@ def of_sample(sample: Any, reader: Reader) -> OneImage:
     )
 
 
+def parts_of(item: Any) -> tuple[Any, Any, Any]:
+    """Its image, and its target and its domain or None."""
+    if isinstance(item, Mapping):
+        return item, next((item[key] for key in _TARGET_KEYS if key in item), None), item.get("domain")
+    parts = [*item] if isinstance(item, tuple | list) else [item]
+    if not 1 <= len(parts) <= 3:
+        raise UserError(
+            f"An item is an image, (image, target) or (image, target, domain), not {len(parts)} things."
+        )
+    image, target, domain, *_ = *parts, None, None
+    return image, target, domain
+
+
 def _of_batch(batch: Any, reader: Reader, is_stock: bool = False) -> Samples:
     """A sequence of samples, or else columns: torch's own, a tuple of them, or a list with targets."""
     if isinstance(batch, tuple | list) and batch and not _is_whole(batch[0]):
         are_columns = isinstance(batch, tuple) or len(set(map(_kind, batch))) > 1
         if is_stock or (are_columns and not _is_one(batch[0], reader)):
             batch = batch[0]
-    return Samples(_entry(batch) if isinstance(batch, Mapping) else batch, reader)
+    return Samples(entry_of(batch) if isinstance(batch, Mapping) else batch, reader)
 
 
 def _of_item(item: Any, reader: Reader) -> Iterable[OneImage]:
@@ -99,7 +113,7 @@ def _of_item(item: Any, reader: Reader) -> Iterable[OneImage]:
         case str() | os.PathLike():
             return for_files("serve.listing").list_files(item, reader)
         case Mapping():
-            return _of_item(_entry(item), reader)
+            return _of_item(entry_of(item), reader)
         case tuple() | list():
             return _of_group(item, reader) if item else ()
     if is_numpy(item) and item.dtype.kind in "OU":  # a table's column of paths or of images
@@ -120,7 +134,7 @@ def _of_group(group: Sequence[Any], reader: Reader) -> Iterable[OneImage]:
     return each_image(group, reader)
 
 
-def _entry(item: Mapping[Any, Any]) -> Any:
+def entry_of(item: Mapping[Any, Any]) -> Any:
     for key in _IMAGE_KEYS:
         if key in item:
             return item[key]

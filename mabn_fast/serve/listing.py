@@ -20,6 +20,7 @@ def index_of(
     layout: Layout,
     *required: str,
     optional: tuple[str, ...] = (),
+    partly_labelled: bool = False,
 ) -> Index:
     """Of a folder, a manifest, a .txt list or one image. `required` and `optional` are roles of columns.
 
@@ -33,7 +34,7 @@ def index_of(
     elif path.lower().endswith(".txt"):
         index = index_list(path)
     elif is_manifest(path):
-        index = index_manifest(Path(path), layout, required, optional)
+        index = index_manifest(Path(path), layout, required, optional, partly_labelled=partly_labelled)
     elif reader.reads(path) or os.path.exists(path):
         index = Index(path, "", [path])
     else:

@@ -45,6 +45,15 @@ class Reader:
         """With no-data replaced by a mirror image of the rest. Raises NoData if that is most of the image."""
         return self._read(source, fills_no_data=True)
 
+    def picture(self, source: OneImage) -> Image.Image:
+        """Whole and upright, for a person to look at."""
+        raise NotImplementedError
+
+    def size_of(self, source: OneImage) -> tuple[int, int]:
+        """Its height and width, before any preprocessing."""
+        width, height = self.picture(source).size
+        return height, width
+
     def _read(self, source: OneImage, fills_no_data: bool) -> Tensor:
         raise NotImplementedError
 
@@ -64,22 +73,30 @@ class ModelReader(Reader):
         is_rgb = len(values) == self._axes == 3 < self._channels  # for a stem that first regroups the pixels
         return values.ndim == 1 or (values.ndim == self._axes and (len(values) == self._channels or is_rgb))
 
-    def _read(self, source: OneImage, fills_no_data: bool) -> Tensor:
+    def picture(self, source: OneImage, fills_no_data: bool = False) -> Image.Image:
         if isinstance(source, Tensor):
-            if not self._is_pixels(source):
-                return finite(source.detach().clone())  # a stream may reuse its buffer
             has_channels_first = source.dim() == 3 and len(source) in (1, 3, 4)
             source = (source.movedim(0, -1) if has_channels_first else source).numpy(force=True)
+        how = for_files("data.raster").Decoding(
+            self.value_range, stack=self.stack, fills_no_data=fills_no_data
+        )
+        given = for_files("serve.pictures").as_picture(source, how)
+        return for_files("data.images").open_image(given, self._channels == 1, how)
+
+    def size_of(self, source: OneImage) -> tuple[int, int]:
+        if isinstance(source, Tensor) and not self._is_pixels(source):
+            return source.shape[-2], source.shape[-1]
+        return super().size_of(source)
+
+    def _read(self, source: OneImage, fills_no_data: bool) -> Tensor:
+        if isinstance(source, Tensor) and not self._is_pixels(source):
+            return finite(source.detach().clone())  # a stream may reuse its buffer
         if self.preprocess is None:
             raise UserError(
                 "This adapter takes only tensors and arrays. For files and PIL images, "
                 "give it their preprocessing: Adapter(model, preprocess=...)."
             )
-        how = for_files("data.raster").Decoding(
-            self.value_range, stack=self.stack, fills_no_data=fills_no_data
-        )
-        given = for_files("serve.pictures").as_picture(source, how)
-        picture = for_files("data.images").open_image(given, self._channels == 1, how)
+        picture = self.picture(source, fills_no_data)
         try:
             image = self.preprocess(picture)
         except (TypeError, AttributeError) as error:

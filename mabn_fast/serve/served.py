@@ -21,10 +21,18 @@ from mabn_fast.adaptation.subject import Subject
 from mabn_fast.errors import UserError
 from mabn_fast.nn import FusedBatchNorm2d
 from mabn_fast.nn.conversion import revert
+from mabn_fast.serve.finding import Finder
 from mabn_fast.serve.readers import Reader
 
 if TYPE_CHECKING:
     from mabn_fast.serve.hub import Library
+
+
+UseOf = Callable[[Any, Tensor], str | None]  # from a source and its image to how training used it, if it did
+
+
+def unknown_uses(*_: object) -> None:
+    return None
 
 
 @dataclass
@@ -74,6 +82,10 @@ class Served:
     overflow: str = "Its inputs may not be scaled as in training, or its precision may be too low."
     files: Sequence[Path] = ()  # those that it came from, which no output may overwrite
     reference: Reference | None = None  # a run's own
+    finder: Finder | None = None  # of a hub model that gives masks or boxes
+    uses: Callable[["Served", str, Any], UseOf | None] = (
+        unknown_uses  # given the images to score, and their layout
+    )
     origin: Origin | None = None
     found: Found = field(default_factory=Found)
 

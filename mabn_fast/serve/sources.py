@@ -31,7 +31,7 @@ from mabn_fast.data.sampling import Draw, Sampler
 from mabn_fast.data.stream import readable, warn_of
 from mabn_fast.engine.storage import checksum
 from mabn_fast.errors import UnreadableImage, UserError
-from mabn_fast.serve.inputs import each_image, of_sample
+from mabn_fast.serve.inputs import each_image, of_sample, parts_of
 from mabn_fast.serve.readers import Reader
 
 MOST = 10_000  # items, drawn at random: each is read once beforehand, for its domain, class and faults
@@ -39,7 +39,6 @@ FEWEST = 4
 HELD_OUT, MOST_HELD_OUT = 0.2, 200  # the share that the fit is checked on, and doesn't learn from
 _READ_TWICE = 16  # so many that a random flip shows
 _MARKED = 1000  # of an image's values, which stand for it in the fingerprint
-_TARGET_KEYS = "target", "label", "labels", "mask"
 _NUMERIC = Tensor, np.ndarray, np.generic, Number
 
 
@@ -147,15 +146,7 @@ class Sources:
             item = self._items[index]
         except OSError as error:  # from a dataset that opens its own files
             raise UnreadableImage(f"Can't read item {index} of the dataset: {error}") from error
-        if isinstance(item, Mapping):
-            return item, next((item[key] for key in _TARGET_KEYS if key in item), None), item.get("domain")
-        parts = [*item] if isinstance(item, tuple | list) else [item]
-        if not 1 <= len(parts) <= 3:
-            raise UserError(
-                f"An item is an image, (image, target) or (image, target, domain), not {len(parts)} things."
-            )
-        image, target, domain, *_ = *parts, None, None
-        return image, target, domain
+        return parts_of(item)
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def test_a_stack_of_12_bits_is_read_as_in_training(images, tmp_path, refusal, ca
     assert "white 4095" in capsys.readouterr().out
     adapter = mabn_fast.load(run, "cpu")
     torch.testing.assert_close(adapter.outputs(file), adapter.outputs(pixels))
-    first = Reading(stack="first").load(str(run), "cpu")
+    first, _ = Reading(stack="first").load(str(run), "cpu")
     torch.testing.assert_close(first.outputs(file), adapter.outputs(tifffile.imread(file)[0]))
     assert predict.main([str(run), str(file), "--stack", "3", "--out", str(tmp_path / "p.csv")]) == 2
     assert "2 planes" in capsys.readouterr().err

@@ -35,7 +35,10 @@ def test_from_images_to_a_csv(adapter, trained, photos):
     how = "--site", "new/site.safetensors"
     assert command(predict, trained(), photos, *how, "--out", "p.csv") == 0
     rows, files, site = read_rows("p.csv"), files_in(photos), adapter.adapt(photos, support=9)
-    assert ",".join(rows[0]) == "path,prediction,confidence,site,advice,runner_up,runner_up_confidence"
+    assert (
+        ",".join(rows[0])
+        == "path,prediction,confidence,site,advice,runner_up,runner_up_confidence,verdict,reason"
+    )
     assert {(row["site"], row["advice"]) for row in rows} == {("new/site.safetensors", site.advice)}
     assert [row["path"] for row in rows] == list(map(str, files))
     assert [row["prediction"].lstrip("'") for row in rows] == adapter.predict(files, site)

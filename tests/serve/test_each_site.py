@@ -50,7 +50,7 @@ def test_an_odd_site_loses_no_other(trained, cameras, capsys):
     assert errors.count("broken/0.png") == 1 and "warning: cameras: " in errors
     assert len(rows) == 37 and (rows[0]["site"], rows[0]["advice"]) == ("cameras", "unusable")
     assert command(predict, trained(), cameras / "alone.png", "--out", "plain.csv") == 0
-    assert read_rows("plain.csv")[0] == rows[0] | {"site": "", "advice": ""}
+    assert read_rows("plain.csv")[0] == rows[0] | {"site": "", "advice": "", "reason": ""}
 
 
 @pytest.mark.parametrize("folders", [["cameras/new"], ["cameras/new/dog"], ["cameras", "cameras/new"]])

@@ -12,8 +12,8 @@ from tiny_hub_models import resnet
 
 import mabn_fast
 from mabn_fast import predict, score
-from mabn_fast.cli.labelled import _Spellings
 from mabn_fast.reports import confusions
+from mabn_fast.serve.spellings import Spellings
 
 HOW = "--each-site", "--method", "adabn"
 
@@ -62,7 +62,7 @@ def test_each_site_before_and_after(trained, cameras, capsys):
         for name, own in scores["sites"].items():
             assert_scores(own[row], [each for each in rows if Path(each["path"]).parts[1] == name])
             assert f"{own[row]['macro_f1']:.4f}" in shown.out
-    assert "[bold]wolf" in shown.out and "lacks 1 class, whose images count as wrong: [bold]wolf" in shown.err
+    assert "[bold]wolf" in shown.out and "lacks the class [bold]wolf" in shown.err
     assert Path("s.confusions.png").read_bytes().startswith(b"\x89PNG")
     assert b"/Count 3" in Path("s.confusions.pdf").read_bytes()
 
@@ -131,18 +131,18 @@ def test_classes_above_sites_are_refused_as_sites(trained, cameras, capsys):
     assert scored(trained(), "swapped")["no_adapt"] == scored(trained(), cameras)["no_adapt"]
 
 
-def test_an_image_with_no_label_gives_status_1_and_a_repeat_counts_once(trained, cameras, capsys):
+def test_an_image_outside_the_classes_has_no_label_and_a_repeat_counts_once(trained, cameras, capsys):
     shutil.copy("cameras/new/dog/0.png", "cameras/new/stray.png")
     (cameras / "new/lost").symlink_to("nowhere")
     assert scored(trained(), cameras / "new", status=1)["images"] == 12
     printed = capsys.readouterr().err
-    assert "Scored 12 of 14" in printed and "stray.png is outside" in printed and "nowhere" in printed
+    assert "Scored 12 of 14" in printed and "1 had no label" in printed and "nowhere" in printed
     Path("list.csv").write_text("path,label" + "\ncameras/new/dog/0.png,dog" * 2)
     assert scored(trained(), "list.csv")["images"] == 1
 
 
 def test_a_label_may_be_a_synonym_that_only_one_class_has():
-    spellings = _Spellings(
+    spellings = Spellings(
         ["tench, Tinca tinca", "maillot", "maillot, tank suit", "NA", "na"], {"NA": ["n01"]}
     )
     labels = "Tinca_tinca", "maillot", "tank suit", "na", "n01", "wolf"
@@ -160,10 +160,17 @@ def test_a_label_that_fits_two_classes_is_refused_until_it_names_one(cameras, ca
     assert scored(model, "photos")["no_adapt"]["recall"] == {"crane (2)": (predicted == 2).double().mean()}
 
 
-def test_a_model_of_several_labels_is_refused(cameras, capsys):
-    model = resnet(Path("hub"), id2label={0: "dog", 1: "fox"}, problem_type="multi_label_classification")
+def test_a_model_of_several_labels_needs_a_manifest(cameras, capsys):
+    labels = {"id2label": {0: "dog", 1: "fox"}, "problem_type": "multi_label_classification"}
+    model = resnet(Path("hub"), [1.0, -1.0], **labels)
     assert command(score, model, cameras) == 2
-    assert "is multi-label" in capsys.readouterr().err
+    assert "For multi-label, list the targets in a manifest" in capsys.readouterr().err
+    cells = "dog", '"[""dog"", ""fox""]"', "[]", ""
+    Path("list.csv").write_text(
+        "path,label" + "".join(f"\ncameras/new/dog/{n}.png,{c}" for n, c in enumerate(cells))
+    )
+    found = scored(model, "list.csv")["no_adapt"]
+    assert (found["exact_match"], found["macro_f1"]) == pytest.approx((1 / 3, (0.8 + 0) / 2))
 
 
 def test_the_picture_shows_the_commonest_classes_and_loses_no_prediction(monkeypatch):

@@ -11,7 +11,6 @@ from simulated_sites import CLASSES, command, files_in, prepared, stock_model, t
 from mabn_fast import score
 from mabn_fast.data import readers
 from mabn_fast.engine import load_tensors, save_tensors
-from mabn_fast.runs import seen_images
 
 ERM = "--method erm"
 
@@ -84,7 +83,7 @@ def test_an_older_run_knows_them_while_its_data_can_be_found(sites, capsys, monk
     assert counts(scored(run, sites / "east")) == (0, 11, 1)
     with monkeypatch.context() as patch:
         patch.setattr(readers, "CACHE_BYTES", 0)
-        patch.setattr(seen_images, "usual_workers", lambda: 0)
+        patch.setattr("mabn_fast.runs.trainer.usual_workers", lambda: 0)
         assert counts(scored(run, sites / "east")) == (0, 11, 1)
     Path("data").rename("moved")
     assert counts(scored(run, "moved")) == (12, 22, 2)
