@@ -96,7 +96,7 @@ if [[ $device == cuda ]]; then
   check triton-tests 6 tests/kernels/test_{primitives,gpu_runtime}.py -k gpu_triton # it needs no build
 fi
 ((builds)) && stage build 180 "torch setuptools" python setup.py build_ext --inplace
-check kernel-tests 2 tests/kernels/test_{primitives,gpu_runtime}.py -k "$kernels"
+check kernel-tests 2 tests/kernels/test_{primitives,blend_kernel,gpu_runtime}.py -k "$kernels"
 check layer-tests 4 tests/functional tests/nn/test_{affine,layers,norms}.py -k "$layers"
 check graph-tests 1 tests/engine/test_{graphs,world}.py -k "$device or graph_is_not_freed"
 needs="torchvision rich" check method-tests 3 tests/methods/test_on_a_gpu.py -k "on_$device"
@@ -105,7 +105,7 @@ for pid in "${checks[@]}"; do wait "$pid" || status=1; done
 
 measure meta-step 100 benchmarks/test_meta_step.py
 measure kernels 90 benchmarks/test_kernels.py -k "not compiled"
-measure drop-in 90 benchmarks/test_{host,many_domains,invarnorm_step,mixed_precision}.py -k "not compiled"
+measure drop-in 90 benchmarks/test_{host,adapting,many_domains,invarnorm_step,mixed_precision}.py -k "not compiled"
 needs=rich measure train 120 benchmarks/test_train.py
 measure compiled 180 benchmarks/test_{mixed_precision,kernels}.py -k "compiled and not triton"
 measure models 180 benchmarks/test_models.py

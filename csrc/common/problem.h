@@ -95,4 +95,24 @@ struct Statistics {
   Running running;
 };
 
+// As in mabn_fast/kernels/blend.py, whose schema has the same names. Every tensor is dense.
+struct Blend {
+  static constexpr int kFindings = 8, kRank = 16;
+
+  bool is_double;
+  int64_t domains, images, channels, rank;  // images of each domain
+  const void *mean, *var, *origin, *variance, *between, *distinct, *before;
+  const void *gamma, *beta, *centre, *centre_var;
+  const void *down, *up, *coefficients, *log_threshold;  // all or none
+  int64_t seen;
+  double eps, depth, pace, heed;
+  void *moments, *summary, *new_gamma, *new_beta;
+  // Only for the backward pass:
+  int64_t positions;
+  const void *d_moments, *d_gamma, *d_beta;
+  void *scratch, *pulls, *d_learned;  // the last has, for each domain, the four learned tensors' gradients in turn
+
+  MABN_INLINE int64_t learned_size() const { return 4 * channels * rank + 2 * kFindings + 1; }
+};
+
 }  // namespace mabn

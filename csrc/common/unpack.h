@@ -73,13 +73,15 @@ class Unpacker {
     return {f, mask(bits), table(bias), activation(residual)};
   }
 
-  void* sums(const MaybeTensor& t) const { return dense(t, table_type(type_), problem.domains * problem.channels); }
+  void* sums(const MaybeTensor& t) const { return values(t, problem.domains * problem.channels); }
 
   Running running(const MaybeTensor& mean, const MaybeTensor& var, const MaybeTensor& batches, double momentum) const {
     STD_TORCH_CHECK(!mean == !var && !mean == !batches, "running statistics come together");
     STD_TORCH_CHECK(!mean || problem.domains == 1, "running statistics follow one domain");
     return {sums(mean), sums(var), static_cast<int64_t*>(dense(batches, ScalarType::Long, 1)), momentum};
   }
+
+  void* values(const MaybeTensor& t, int64_t count) const { return dense(t, table_type(type_), count); }
 
   Problem problem;
 
@@ -159,6 +161,35 @@ struct Operators {
                            in.running(running_mean, running_var, batches, momentum)},
                 x);
   }
+
+  static void blend(Tensor mean, Tensor var, Tensor origin, Tensor variance, MaybeTensor between, MaybeTensor distinct,
+                    MaybeTensor before, MaybeTensor gamma, MaybeTensor beta, MaybeTensor centre, MaybeTensor centre_var,
+                    MaybeTensor down, MaybeTensor up, MaybeTensor coefficients, MaybeTensor log_threshold, int64_t seen,
+                    double eps, double depth, double pace, double heed, Tensor moments, Tensor summary,
+                    MaybeTensor new_gamma, MaybeTensor new_beta, int64_t positions, MaybeTensor d_moments,
+                    MaybeTensor d_gamma, MaybeTensor d_beta, MaybeTensor scratch, MaybeTensor pulls,
+                    MaybeTensor d_learned) {
+    const Unpacker in(mean, std::nullopt, distinct ? distinct->numel() : 1, true);
+    const int64_t d = in.problem.domains, c = in.problem.channels, rows = in.problem.images;
+    const int64_t rank = down && c ? down->numel() / (2 * c) : 0;
+    STD_TORCH_CHECK(mean.scalar_type() == table_type(mean.scalar_type()) && rows > 0 && rows % d == 0,
+                    "expected as many images for each domain, in fp32 or fp64");
+    STD_TORCH_CHECK(!down == !up && !down == !coefficients && !down == !log_threshold && rank <= Blend::kRank,
+                    "what is learned comes together, with a rank of at most ", Blend::kRank);
+    STD_TORCH_CHECK(!centre == !centre_var && !new_gamma == !new_beta, "a pair of tensors lacks one");
+    STD_TORCH_CHECK(!pulls || (scratch && !before && !down == !d_learned), "the backward pass lacks a tensor");
+    Blend job{in.problem.dtype == Dtype::Float64, d, rows / d, c, rank,
+              in.values(mean, rows * c), in.values(var, rows * c), in.values(origin, c), in.values(variance, c),
+              in.values(between, c), in.values(distinct, d), in.values(before, 4 * d * c),
+              in.values(gamma, c), in.values(beta, c), in.values(centre, c), in.values(centre_var, c),
+              in.values(down, 2 * c * rank), in.values(up, 2 * c * rank), in.values(coefficients, 2 * Blend::kFindings),
+              in.values(log_threshold, 1), seen, eps, depth, pace, heed,
+              in.values(moments, 4 * d * c), in.values(summary, 2 * d), in.sums(new_gamma), in.sums(new_beta),
+              positions, in.values(d_moments, 4 * d * c), in.sums(d_gamma), in.sums(d_beta),
+              in.values(scratch, 4 * d * c), in.values(pulls, 2 * rows * c)};
+    job.d_learned = in.values(d_learned, d * job.learned_size());
+    Device::run(job, mean);
+  }
 };
 
 }  // namespace mabn
@@ -170,4 +201,5 @@ struct Operators {
     m.impl("backward", TORCH_BOX(&mabn::Operators<Device>::backward));               \
     m.impl("double_backward", TORCH_BOX(&mabn::Operators<Device>::double_backward)); \
     m.impl("statistics", TORCH_BOX(&mabn::Operators<Device>::statistics));           \
+    m.impl("blend", TORCH_BOX(&mabn::Operators<Device>::blend));                     \
   }

@@ -15,7 +15,7 @@ struct Device {
   template <class Job>
   static void run(const Job& job, const Tensor& like) {
     STD_TORCH_CHECK(like.is_cpu(), "expected tensors on a CPU");  // a layer's operators take any device's
-    check_domains(job.problem);
+    if constexpr (requires { job.problem; }) check_domains(job.problem);
     cpu::run(job);
   }
 };

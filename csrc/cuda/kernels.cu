@@ -31,6 +31,7 @@ void run(const Forward& job, Queue& queue) { launch(job, Launcher{queue}); }
 void run(const Backward& job, Queue& queue) { launch(job, Launcher{queue}); }
 void run(const DoubleBackward& job, Queue& queue) { launch(job, Launcher{queue}); }
 void run(const Statistics& job, Queue& queue) { launch(job, Launcher{queue}); }
+void run(const Blend& job, Queue& queue) { launch(job, Launcher{queue}); }
 
 const char* obstacle() {
   cudaFuncAttributes attributes;

@@ -16,6 +16,7 @@ void run(const Forward& job, Queue& queue);
 void run(const Backward& job, Queue& queue);
 void run(const DoubleBackward& job, Queue& queue);
 void run(const Statistics& job, Queue& queue);
+void run(const Blend& job, Queue& queue);
 
 // Why the current device or its driver can't run these kernels, or null if it can.
 const char* obstacle();

@@ -7,6 +7,7 @@
 
 #include <tuple>
 
+#include "blend.cuh"
 #include "gated.cuh"
 #include "sweep.cuh"
 
@@ -87,6 +88,13 @@ void launch(const DoubleBackward& job, const Launcher& launcher) {
 template <class Launcher>
 void launch(const Statistics& job, const Launcher& launcher) {
   launch_by_dtype<StatisticsOperation>(job, launcher);
+}
+
+template <class Launcher>
+void launch(const Blend& job, const Launcher& launcher) {
+  const auto kernel = job.is_double ? (job.pulls ? &blend<double, true> : &blend<double, false>)
+                                    : (job.pulls ? &blend<float, true> : &blend<float, false>);
+  launcher.launch(kernel, job.domains, job);
 }
 
 }  // namespace mabn::cuda

@@ -199,8 +199,9 @@ def _survives(old: Tensor, new: Tensor, counts_average: bool = False) -> bool:
 def _variety(shares: Tensor) -> Tensor:
     """Each image's part of the nuclear norm of their answers, which grows as those become surer and more
     varied (Cui et al., 2020)."""
-    left, singular, _ = torch.linalg.svd(shares.flatten(1), full_matrices=False)
-    return left.square() @ singular
+    rows = shares.flatten(1)
+    squares, left = torch.linalg.eigh(rows @ rows.T)  # far smaller than a mask's, or many classes', SVD
+    return left.square() @ squares.clamp(min=0).sqrt()
 
 
 def _significance(gains: Tensor) -> float:

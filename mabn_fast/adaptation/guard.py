@@ -11,13 +11,14 @@ import random
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mabn_fast.adaptation import evidence
 from mabn_fast.adaptation.layers import Layers
-from mabn_fast.adaptation.moments import NEGLIGIBLE, Moments, at_both_ends
+from mabn_fast.adaptation.moments import NEGLIGIBLE, Moments, at_both_ends, summaries
 from mabn_fast.adaptation.protocol import Adaptation, Support
 from mabn_fast.adaptation.reference import moments_against
 from mabn_fast.adaptation.screening import FEWEST, Screening, commonest_scene
@@ -47,12 +48,19 @@ class Guard:
         passes = [each for images in support for each in self.screening.passes(images)]
         self.usable = replace(support, images=[*compress(support.images, passes)])
         self._is_gross = False
-        draw, sample = random.Random(0), list[Tensor]()
-        for seen, image in enumerate(self.usable.images):  # a shuffled reservoir
-            sample.insert(draw.randint(0, seen), image)
-            del sample[KEPT:]
+        self._unadapted, self._adapted = list[evidence.Answers](), list[evidence.Answers]()
+        sample = self.usable.images
+        if len(sample) <= KEPT and self.usable.is_one_batch:
+            self.usable = replace(self.usable, answered=self._note)
+        else:
+            draw, sample = random.Random(0), list[Tensor]()
+            for seen, image in enumerate(self.usable.images):  # a shuffled reservoir
+                sample.insert(draw.randint(0, seen), image)
+                del sample[KEPT:]
         self._sample = replace(support, images=sorted(sample, key=Tensor.size))
-        self._unadapted: list[evidence.Answers] = []
+
+    def _note(self, outputs: Any) -> None:
+        self._adapted = evidence.answers(outputs, len(self.usable.images), self.subject.task)
 
     @torch.no_grad()
     def verdict(self) -> tuple[Advice, str]:
@@ -68,7 +76,7 @@ class Guard:
             )
         if not seen or self.screening.passed < FEWEST:
             return "use", f"The model's outputs for these {self.screening.passed} images speak for adapting."
-        early, late = at_both_ends([(each.gap, self._yardstick(name, each)) for name, each in seen.items()])
+        early, late = at_both_ends(gaps := summaries(seen.values()))
         if not math.isfinite(early + late):
             return "unusable", "The model's activations overflow on these images."
         known = "the reference" if reference else "the stored statistics"
@@ -84,8 +92,7 @@ class Guard:
         self._is_gross = early >= limit and not self._has_a_recurring_scene()
         if self._is_gross:
             return "use", measured
-        first_half = torch.stack([each.gap for each in seen.values()])[: (len(seen) + 1) // 2]
-        if first_half.mean() < UNSHIFTED if self.trained else late < NEGLIGIBLE:
+        if gaps[: (len(seen) + 1) // 2, 0].mean() < UNSHIFTED if self.trained else late < NEGLIGIBLE:
             return "unneeded", f"{measured} That is too little to correct."
         if not self.trained and skew > LOPSIDED:
             return "unusable", f"{measured} A single class or scene could explain that. {_VARIED}"
@@ -100,27 +107,20 @@ class Guard:
             return "The model has no layer that a site could change."
         shifted = adaptation.includes_guard and self._is_gross
         measured = adaptation.takes_reference and self.usable.reference is not None
-        return evidence.objection(
-            self._unadapted, self._answers(self._sample, change), self.trained, shifted, measured
-        )
+        adapted = self._adapted or self._answers(self._sample, change)
+        return evidence.objection(self._unadapted, adapted, self.trained, shifted, measured)
 
     def _look(self, layers: Layers) -> dict[str, Moments]:
         """The unadapted model's layers that the sample reaches, in the order of their calls."""
         seen = dict[str, Moments]()
 
-        def watch(name: str, x: Tensor) -> None:
+        def watch(name: str, x: Tensor, _: object) -> None:
             if moments := seen.get(name) or moments_against(self.usable.reference, layers, name):
                 seen.setdefault(name, moments).add(x)
 
         with layers.ruled_by(watch):
             self._unadapted = self._answers(self._sample)
         return seen if seen.keys() - {layers.head} else {}  # scores alone can't tell a shift from a class
-
-    def _yardstick(self, name: str, site: Moments) -> Tensor:
-        """The squared distance between one image and the average image, as a share of the variance."""
-        if (reference := self.usable.reference) is None:
-            return site.spread
-        return site.over_channels(reference.layers[name][2] / site.unit.square())
 
     def _has_a_recurring_scene(self) -> bool:
         alike = [image for image in self._sample.images if image.shape == self._sample.images[0].shape]

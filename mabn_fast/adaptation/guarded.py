@@ -37,7 +37,7 @@ def adapt(
     advice, reason = guard.verdict()
     if advice != "use" and not (named or (on_trial and len(guard.usable.images) > 1)):
         return Site(NO_CHANGE, count, advice, reason)
-    given = support if named else guard.usable
+    given = support if named and len(guard.usable.images) < count else guard.usable
     if is_own:  # in one pass, as in its training
         given = replace(given, batch_size=count)
     change = adaptation.adapt(subject.norms, given)

@@ -6,7 +6,6 @@ Matching averages takes a common class for a shift, and moves the boundaries int
 the mix, so this mixture is fitted to the site's scores, by EM. The head's bias then takes the offset away.
 """
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -25,15 +24,18 @@ def offset_of(scores: Tensor, centres: Tensor) -> Tensor:
     levelled, centres = _level(scores.cpu().double()), centres.cpu().double()
     (count, width), classes = scores.shape, centres.argmax(1)
     belongs, average = levelled[:, classes].softmax(1), levelled.mean(0)
+    # All of it happens among the centres, so their products with each other and with the scores are enough.
+    centred = levelled - average
+    products, among, lengths = centred @ centres.T, centres @ centres.T, centred.square().sum(1, keepdim=True)
     for _ in range(ROUNDS):
         mix = belongs.mean(0)
-        apart = centres - mix @ centres
-        agreement = (belongs * ((levelled - average) @ apart.T)).sum() / count
-        sharpness = (agreement / (mix @ apart.square().sum(1))).nan_to_num().clamp(*SHARPNESS)
-        offset = average - sharpness * mix @ centres
-        distances = torch.cdist(levelled - offset, sharpness * centres).square()
+        toward = products - (products @ mix)[:, None]  # each centre, from their average under this mix
+        apart = among.diagonal() - 2 * (with_average := among @ mix) + mix @ with_average
+        sharpness = ((belongs * toward).sum() / count / (mix @ apart)).nan_to_num().clamp(*SHARPNESS)
+        distances = (lengths - 2 * sharpness * toward + sharpness**2 * apart).clamp(min=0)
         noise = (belongs * distances).sum() / count + 1e-12
         belongs = ((count * mix + 1).log() - distances * (width - 1) / (2 * noise)).softmax(1)
+    offset = average - sharpness * mix @ centres
     beyond_chance = (1 - noise / count / offset.square().sum()).clamp(min=0)  # James and Stein
     return (beyond_chance * offset).to(scores)
 

@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from mabn_fast.adaptation.patches import cuts_patches
 from mabn_fast.adaptation.precision import widened
 from mabn_fast.adaptation.site import Change
+from mabn_fast.kernels.blend import Affine
 from mabn_fast.nn.norms import Columns, Norm, Norms, Pair, joined
 
-# From a layer's name and its [N, C, ...] values to each channel's scale and shift, or None to leave it.
-Rule = Callable[[str, Tensor], Pair | None]
+# From a layer's name, its [N, C, ...] values and what it does with them, to its new gamma and beta, or None.
+Rule = Callable[[str, Tensor, Affine], Pair | None]
 
 ON_MAPS = nn.GroupNorm, nn.modules.instancenorm._InstanceNorm  # whose first axes are images and channels
 _CONVOLUTION = nn.modules.conv._ConvNd
@@ -54,26 +55,26 @@ class Layers:
 
         def columns(i: int, x: Tensor) -> Columns:
             norm, name = norms[i], names.get(norms[i].module)
-            if name is None or not x.numel() or not (pair := rule(name, _measured(norm, x))):
+            affine = Affine(*norm.affine, *norm.stored or ())
+            if name is None or not x.numel() or not (pair := rule(name, _measured(norm, x), affine)):
                 return Columns(*norm.affine)
-            (gamma, beta), (scale, shift) = norm.affine, pair
-            if norm.stored:
-                mean, variance = map(widened, norm.stored)
-                shift = ((scale - 1) * mean + shift) * (variance + norm.eps).rsqrt()
-            affines[i] = gamma * scale, beta + gamma * shift
-            return Columns(*affines[i])
+            affines[i] = pair
+            return Columns(*pair)
 
         def after(name: str, layer: Any, _: Any, y: Tensor) -> Tensor | None:
-            if name == self.head:  # its scores count only if there is a row of them for each image
-                if y.numel() and y.dim() > 1 and y.shape[1] == len(layer.bias) == y[0].numel():
-                    rule(name, y.flatten(1))
-            elif y.numel() and (pair := rule(name, y)) and layer.bias is not None:
-                outputs[name] = torch.stack(pair)
-                return scaled(y, outputs[name])
-            return None
+            # The head's scores count only if there is a row of them for each image.
+            is_head = name == self.head
+            if not y.numel() or (
+                is_head and not (y.dim() > 1 and y.shape[1] == len(layer.bias) == y[0].numel())
+            ):
+                return None
+            if not (pair := rule(name, y.flatten(1) if is_head else y, Affine())) or layer.bias is None:
+                return None
+            outputs[name] = torch.stack(pair)
+            return scaled(y, outputs[name])
 
         def so_far() -> Change:
-            pairs = [affines.get(i, norm.affine) for i, norm in enumerate(norms)]
+            pairs = [affines.get(i) or norm.affine for i, norm in enumerate(norms)]
             return Change(widened(joined(pairs)) if self.normed else None, outputs=dict(outputs))
 
         with ExitStack() as stack:

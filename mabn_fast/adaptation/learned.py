@@ -11,21 +11,22 @@ show no shift.
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.adaptation.blend import blended, in_turn
+from mabn_fast.adaptation.blend import in_turn
 from mabn_fast.adaptation.logits import Task
 from mabn_fast.adaptation.moments import Moments
 from mabn_fast.adaptation.precision import widened
 from mabn_fast.adaptation.protocol import Adaptation, Support
 from mabn_fast.adaptation.site import Change
 from mabn_fast.adaptation.steps import GradientSteps, InnerLoss
-from mabn_fast.nn.norms import Columns, Norms, Pair, joined
+from mabn_fast.kernels.blend import FINDINGS, RANK, Affine, Learned
+from mabn_fast.nn.norms import Columns, Norms, joined
 
 STEPPED_ON = 32  # of a site's images, or a whole batch if that is more
-FINDINGS, RANK = 8, 16
 # Adam moves every parameter about as far, and the many of `up` see little signal, so they count for less.
 MIXING_PACE = 0.3
 
@@ -84,18 +85,23 @@ class LearnedAdaptation(nn.Module, Adaptation):
         affines, domains = [norm.affine for norm in norms], () if distinct is None else distinct.shape
 
         def columns(i: int, x: Tensor) -> Columns:
-            gamma, beta = norms[i].affine
+            norm = norms[i]
             if i not in sites or not x.numel():
-                return Columns(gamma, beta)
-            sites[i].add(x)
-            heed = (1 - depths[i]) ** 2 if self.imitates else 1
-            scale, shift = self.corrections[str(i)](sites[i], depths[i], heed)
-            affines[i] = gamma * scale, beta + gamma * shift
-            return Columns(*affines[i], in_turn(x, *domains))
+                return Columns(*norm.affine)
+            learned = self.corrections[str(i)]((1 - depths[i]) ** 2 if self.imitates else 1)
+            affines[i] = sites[i].blend(x, Affine(*norm.affine, *norm.stored or ()), depths[i], learned)
+            return Columns(*affines[i], domain_of(len(x)))
+
+        @cache
+        def domain_of(rows: int) -> Tensor | None:
+            return None if distinct is None else in_turn(distinct.new_empty(rows), len(distinct))
 
         with norms.lend(columns):
             for images in batches:
-                norms.model(images)
+                outputs = norms.model(images)
+        is_final = not self.steps and all(site.batches < 2 for site in sites.values())
+        if is_final and isinstance(batches, Support) and batches.is_one_batch:
+            batches.answered(outputs)
         return joined([[each.expand(*domains, -1) for each in affine] for affine in affines])
 
 
@@ -110,22 +116,5 @@ class Correction(nn.Module):
         self.up = nn.Parameter(torch.zeros(rank, 2 * channels))
         self.log_threshold = nn.Parameter(torch.zeros(()))
 
-    def forward(self, site: Moments, depth: float, heed: float) -> Pair:
-        """The scale and the shift of the normalised input. `heed` weighs the findings."""
-        mean, log_deviation = site.mean, site.variance.log() / 2
-        scale, shift = blended((torch.ones_like(mean), torch.zeros_like(mean)), site, depth)
-        log_scale, mean_left = scale.log(), scale * mean + shift
-        log_left = log_deviation + log_scale
-        # asinh is linear near 0, and tames a channel that is far out.
-        moved = log_left.relu(), -(-log_left).relu(), log_scale, mean_left, mean - mean_left
-        findings = *moved, *(site.scatter / site.variance), torch.ones_like(mean)
-        own = (torch.stack(findings, -2).asinh().unsqueeze(-2) * self.coefficients).sum(-3)
-        with torch.autocast(mean.device.type, enabled=False):
-            layer = torch.cat([mean, log_deviation], -1).asinh()
-            mixed = layer @ self.down @ self.up * self.pace
-
-        distance = site.count * site.over_channels(mean.square() + log_deviation.expm1().square())
-        evidence = distance / (distance + self.log_threshold.exp())
-        to_log_scale, to_mean = mixed.view_as(own).add(own, alpha=heed).tanh().unbind(-2)
-        scale = scale * (evidence * to_log_scale).exp()
-        return scale, mean_left + evidence * to_mean - scale * mean
+    def forward(self, heed: float) -> Learned:
+        return Learned(self.down, self.up, self.coefficients, self.log_threshold, self.pace, heed)

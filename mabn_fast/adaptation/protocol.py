@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,13 @@ class Support:
     batch_size: int
     prepare: Callable[[list[Tensor]], Tensor] = torch.stack
     reference: Reference | None = None
+    answered: Callable[[Any], None] = lambda _: None
+    """Takes the model's outputs for its one batch, if adapting gave those that the change does. That spares
+    the guard a pass."""
+
+    @property
+    def is_one_batch(self) -> bool:
+        return 0 < len(self.images) <= self.batch_size and len({image.shape for image in self.images}) == 1
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.prepare, in_batches(self.images, self.batch_size))

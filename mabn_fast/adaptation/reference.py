@@ -12,10 +12,11 @@ from mabn_fast.adaptation import evidence
 from mabn_fast.adaptation.head import class_centres
 from mabn_fast.adaptation.layers import Layers
 from mabn_fast.adaptation.logits import Task
-from mabn_fast.adaptation.moments import NEGLIGIBLE, Moments, at_both_ends
+from mabn_fast.adaptation.moments import NEGLIGIBLE, Moments, at_both_ends, summaries
 from mabn_fast.adaptation.patches import Covariance
 from mabn_fast.adaptation.precision import widened
 from mabn_fast.engine.stage import Tensors
+from mabn_fast.kernels.blend import Affine
 from mabn_fast.nn.norms import Norms
 
 IMAGES, FEWEST = 256, 16  # more add little to a site of a few dozen, and fewer can't show how images vary
@@ -38,7 +39,7 @@ class Reference:
         scores, answers = list[Tensor](), list[evidence.Answers]()
         patches = Covariance(norms.model.get_submodule(layers.patches)) if layers.patches else None
 
-        def watch(name: str, x: Tensor) -> None:
+        def watch(name: str, x: Tensor, _: Affine) -> None:
             if name == layers.head:
                 scores.append(widened(x).clone())
             if name not in seen:
@@ -89,17 +90,14 @@ def moments_against(reference: Reference | None, layers: Layers, name: str) -> M
         stored = layers.stored[name].stored if name in layers.stored else None
         return stored and Moments(stored, layers.eps(name))
     known = reference.layers.get(name)
-    return None if known is None else Moments((known[0], known[1]), layers.eps(name))
+    return None if known is None else Moments(known.unbind(), layers.eps(name))
 
 
 def _statistics(seen: dict[str, Moments], layers: Layers) -> Tensors:
     """If the images bear the stored statistics out, those stay: they are of all that training saw."""
-    normed = [(each.gap, each.spread) for name, each in seen.items() if name in layers.stored]
-    are_right = bool(normed) and max(at_both_ends(normed)) < NEGLIGIBLE
-    statistics = {}
-    for name, each in seen.items():
-        square = each.unit.square()
-        own = each.origin + each.unit * each.mean, square * (each.variance - each.floor)
-        stored = layers.stored[name].stored if are_right and name in layers.stored else None
-        statistics[name] = torch.stack([*map(widened, stored or own), square * each.scatter.sum(0)])
+    normed = [each for name, each in seen.items() if name in layers.stored]
+    statistics = {name: each.statistics for name, each in seen.items()}
+    if normed and max(at_both_ends(summaries(normed))) < NEGLIGIBLE:
+        for name in seen.keys() & layers.stored:
+            statistics[name][:2] = torch.stack(layers.stored[name].stored or ())
     return statistics

@@ -1,6 +1,7 @@
 """Keeps out the images that say nothing of a site, whatever the model: blank frames, noise and copies."""
 
 from collections import Counter, deque
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -24,7 +25,21 @@ class Screening:
         self._latest: deque[Tensor] = deque(maxlen=REMEMBERED)
 
     def passes(self, images: Tensor) -> list[bool]:
-        faults = [self._fault(thumbnail) for thumbnail in _thumbnails(images)]
+        thumbnails = _thumbnails(images)
+        faults, energies = _faults_of_their_own(thumbnails)
+        alike = [other for other in self._latest if other.shape == thumbnails.shape[1:]]
+        rows = torch.stack([*alike, *thumbnails]).reshape(len(alike) + len(images), -1)
+        distances = torch.cdist(rows[len(alike) :], rows, compute_mode="donot_use_mm_for_euclid_dist")
+        kept, are_copies = (
+            deque(range(len(alike)), REMEMBERED),
+            distances.square() <= COPY * energies[:, None],
+        )
+        for place, is_copy in enumerate(are_copies.tolist()):
+            if not faults[place] and any(is_copy[other] for other in kept):
+                faults[place] = "copies of others"
+            if not faults[place]:
+                kept.append(len(alike) + place)
+                self._latest.append(thumbnails[place])
         self.faults.update(filter(None, faults))
         self.passed += faults.count(None)
         return [not fault for fault in faults]
@@ -38,23 +53,6 @@ class Screening:
             return f"Too few images: adapting needs {fewest}, and got {total}."
         faults = " and ".join(f"{count} are {fault}" for fault, count in self.faults.most_common())
         return f"Of {total} images, {faults}."
-
-    def _fault(self, thumbnail: Tensor) -> str | None:
-        if not thumbnail.isfinite().all():
-            return "not finite"
-        pattern = thumbnail
-        if thumbnail.dim() > 1 and thumbnail[0].numel() > 1:  # a row of features has no neighbours
-            pattern = thumbnail - thumbnail.mean(list(range(1, thumbnail.dim())), keepdim=True)
-            if pattern.norm() <= BLANK * thumbnail.norm():
-                return "blank"
-            if _neighbour_correlation(pattern) < NOISE:
-                return "noise"
-        if alike := [other for other in self._latest if other.shape == thumbnail.shape]:
-            distances = (torch.stack(alike) - thumbnail).reshape(len(alike), -1).square().sum(1)
-            if distances.min() <= COPY * pattern.square().sum():
-                return "copies of others"
-        self._latest.append(thumbnail)
-        return None
 
 
 def commonest_scene(images: Tensor) -> Tensor:
@@ -79,11 +77,19 @@ def _thumbnails(images: Tensor) -> Tensor:
     return images.cpu()
 
 
-def _neighbour_correlation(pattern: Tensor) -> float:
-    """Along the axis where it is strongest. `pattern` is [C, ...], with a mean of 0 in each channel."""
-    products = [
-        (pattern.narrow(axis, 1, size - 1) * pattern.narrow(axis, 0, size - 1)).mean().abs()
-        for axis, size in enumerate(pattern.shape)
-        if axis > 0 and size > 1
-    ]
-    return float(max(products) / pattern.square().mean())
+def _faults_of_their_own(thumbnails: Tensor) -> tuple[list[str | None], Tensor]:
+    """Also each one's sum of squares, about each channel's mean."""
+
+    def each(values: Tensor) -> Tensor:
+        return values.reshape(len(values), -1)
+
+    patterns, tests = thumbnails, {"not finite": ~each(thumbnails).isfinite().all(1)}
+    if thumbnails.shape[2:].numel() > 1:  # a row of features has no neighbours
+        axes = [axis for axis, size in enumerate(thumbnails.shape) if axis > 1 and size > 1]
+        patterns = thumbnails - thumbnails.mean(axes, keepdim=True)
+        tests["blank"] = each(patterns).norm(dim=1) <= BLANK * each(thumbnails).norm(dim=1)
+        shifted = ([patterns.narrow(axis, n, patterns.shape[axis] - 1) for n in (0, 1)] for axis in axes)
+        strongest = torch.stack([each(a * b).mean(1).abs() for a, b in shifted]).amax(0)
+        tests["noise"] = strongest / each(patterns).square().mean(1) < NOISE
+    rows = torch.stack([*tests.values()], 1).tolist()
+    return [next(compress(tests, row), None) for row in rows], each(patterns).square().sum(1)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mabn_fast.functional import plan
 from mabn_fast.functional.arguments import prefers_channels_last
 from mabn_fast.kernels.interface import Derivative, Normaliser, Problem
-from mabn_fast.kernels.selection import backend_for
 
 
 def domain_statistics(x: Tensor, domain: Tensor, num_domains: int) -> tuple[Tensor, Tensor]:
@@ -18,7 +18,7 @@ def domain_statistics(x: Tensor, domain: Tensor, num_domains: int) -> tuple[Tens
 class _Statistics(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        mean, var, share = backend_for(x.device).statistics(problem, x)
+        mean, var, share = plan.backend_for(x.device).statistics(problem, x)
         ctx.problem = problem
         ctx.save_for_backward(x, mean, share)
         return mean, var
@@ -28,9 +28,12 @@ class _Statistics(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError("domain_statistics has no second derivative")
         x, mean, share = ctx.saved_tensors
-        # With unit variance and no weight, the backward kernel gives p * (x - mean) + q.
-        norm = Normaliser(mean, torch.ones_like(mean), torch.zeros_like(mean), 0.0)
-        p, q = 2 * dvar * share, dmean * share
-        want = True, False, False
-        dx, *_ = backend_for(x.device).backward(ctx.problem, norm, x, x, Derivative(), want, p, q)
-        return dx, None
+        return through_statistics(ctx.problem, x, mean, 2 * dvar * share, dmean * share), None
+
+
+def through_statistics(problem: Problem, x: Tensor, mean: Tensor, p: Tensor, q: Tensor) -> Tensor | None:
+    """p * (x - mean) + q, which the backward kernel gives with unit variance and no weight."""
+    norm = Normaliser(mean, mean.new_ones(x.shape[1]), mean.new_zeros(x.shape[1]), 0.0)
+    return plan.backend_for(x.device).backward(problem, norm, x, x, Derivative(), (True, False, False), p, q)[
+        0
+    ]

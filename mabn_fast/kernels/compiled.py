@@ -83,6 +83,7 @@ class Compiled:
 
     layer_operators: tuple[Callable[..., Any], ...] = ()
     move_channels: Callable[[Tensor], Tensor] | None = None
+    blend: Callable[..., None] | None = None
 
     def __init__(self, name: str, variant: str) -> None:
         self.name, self.variant = name, variant

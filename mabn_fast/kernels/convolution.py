@@ -256,7 +256,8 @@ def fastest(variant: str, stock: Stock, dtype: torch.dtype, channels_last: bool,
     skips = is_large and min(inputs, outputs) >= _FEWEST_CHANNELS
     is_pointwise = shape == ([1, 1], (1, 1), (0, 0), 1)
     is_cheaper = not use.is_recorded or (is_pointwise and images == 1 and inputs * pixels > _CHEAP_IN_TORCH)
-    if not (use.is_finished or skips or (is_cheaper and not is_large)):
+    is_read_at_once = use.meets_norm and not use.is_recorded  # while it is still in the cache
+    if not (use.is_finished or is_read_at_once or skips or (is_cheaper and not is_large)):
         return stock
     if is_pointwise:
         return Pointwise(*options)

@@ -68,6 +68,7 @@ class Backend(Protocol):
     # Where it has them: a whole layer's two operators, and one that gives a dense batch its other layout.
     layer_operators: tuple[Callable[..., Any], ...]
     move_channels: Callable[[Tensor], Tensor] | None
+    blend: Callable[..., None] | None  # the operator of blend.py
 
     def forward(
         self,

@@ -104,6 +104,7 @@ class Reference:
     name = "reference"
     layer_operators: tuple[Callable[..., Any], ...] = ()
     move_channels: Callable[[Tensor], Tensor] | None = None
+    blend: Callable[..., None] | None = None
 
     def forward(
         self,

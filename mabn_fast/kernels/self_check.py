@@ -11,6 +11,7 @@ from threading import Thread
 import torch
 from torch import Tensor
 
+from mabn_fast.kernels import blend
 from mabn_fast.kernels.activations import GATED, Activation, operands
 from mabn_fast.kernels.interface import (
     Backend,
@@ -62,20 +63,52 @@ def fault_of(backend: Backend, device: torch.device) -> str | None:
 
 def _mismatches(backend: Backend, device: torch.device) -> Iterator[str]:
     count = 1 if backend.name == "triton" else None  # each case would make it compile its kernels again
+    exact = torch.device("cpu"), torch.float64
     for layout, activation in [*product(_LAYOUTS, _ACTIVATIONS)][:count]:
-        case, exact = _Case(layout, activation), (torch.device("cpu"), torch.float64)
+        case = _Case(layout, activation)
         expected = case.primitives(REFERENCE, *exact) | case.layer_by_primitives(*exact)
         for dtype in [*_TOLERANCES][:count]:
             results = case.primitives(backend, device, dtype)
             if backend.layer_operators:
                 results |= case.layer(backend, device, dtype)
-            for name, tensors in results.items():
-                for found, wanted in zip(tensors, expected[name], strict=True):
-                    if found is None or wanted is None:
-                        continue
-                    error = float((found.cpu().double() - wanted).norm() / wanted.norm())
-                    if not error <= _TOLERANCES[found.dtype]:
-                        yield f"{name} is off by {error:.1e} for {layout}, {activation.kind} and {dtype}"
+            yield from _compared(results, expected, f"{layout}, {activation.kind} and {dtype}")
+    for dtype in (torch.float32, torch.float64) if backend.blend else ():
+        yield from _compared(_blended(backend.blend, device, dtype), _blended(None, *exact), str(dtype))
+
+
+def _compared(results: Results, expected: Results, case: str) -> Iterator[str]:
+    for name, tensors in results.items():
+        for found, wanted in zip(tensors, expected[name], strict=True):
+            if found is None or wanted is None:
+                continue
+            error = float((found.cpu().double() - wanted.detach()).norm() / wanted.detach().norm())
+            if not error <= _TOLERANCES[found.dtype]:
+                yield f"{name} is off by {error:.1e} for {case}"
+
+
+def _blended(operator: blend.Operator | None, device: torch.device, dtype: torch.dtype) -> Results:
+    """With more channels than a block has threads. With no operator, by the formula."""
+    generator, channels = torch.Generator().manual_seed(0), 300
+    shapes: tuple[tuple[int, ...], ...]
+    shapes = *[(4 * _DOMAINS, channels)] * 2, (2 * channels, blend.RANK), (blend.RANK, 2 * channels)
+    shapes += (blend.FINDINGS, 2, 1), (), (2, _DOMAINS, channels), (_DOMAINS,), (6, channels)
+    given = (
+        torch.rand(shape, generator=generator, dtype=torch.float32).add(0.5).to(dtype) for shape in shapes
+    )
+    *leaves, cotangents, distinct, tables = (each.to(device) for each in given)
+    mean, var, down, up, coefficients, threshold = (each.requires_grad_(operator is None) for each in leaves)
+    site = blend.Site(tables[0], tables[1], None, distinct, None, 4, _EPS)
+    rule = blend.Rule(
+        blend.Affine(*tables[2:]), 0.5, blend.Learned(down, up, coefficients, threshold, 1e-3, 0.1)
+    )
+    if operator is None:
+        results = blend.in_plain_ops(mean, var, site, rule)
+        dmean, dvar, *others = torch.autograd.grad(
+            [t for t in results[2:] if t is not None], leaves, [*cotangents]
+        )
+        return {"blend": results, "blend's backward": (2 * dvar, dmean, *others)}
+    gradients = blend.run_backward(operator, mean, var, site, rule, 1, None, *cotangents)
+    return {"blend": blend.run(operator, mean, var, site, rule), "blend's backward": gradients}
 
 
 class _Case:

@@ -99,7 +99,7 @@ def needs_passes_alone(served: Served, batch: Tensor) -> bool:
 def _on_a_pair(served: Served, pair: Tensor) -> Any:
     """It also notes if a layer gets other rows than the images, as when the model adds flipped copies."""
 
-    def watch(_: str, x: Tensor) -> None:
+    def watch(_: str, x: Tensor, __: object) -> None:
         served.found.keeps_rows &= len(x) == 2
 
     with served.borrowed() as subject, Layers(subject.norms).ruled_by(watch):

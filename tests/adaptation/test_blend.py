@@ -121,7 +121,7 @@ def test_moments_pool_batches_of_any_shape():
         moments.add(batch)
     mean = torch.cat([batch.mean((2, 3)) for batch in batches]).mean(0)
     square = torch.cat([batch.square().mean((2, 3)) for batch in batches]).mean(0)
-    torch.testing.assert_close((moments.mean, moments.variance), (mean, square - mean**2))
+    torch.testing.assert_close(moments.statistics[:2].unbind(), (mean, square - mean**2))
 
 
 class Irregular(nn.Module):

@@ -7,8 +7,13 @@ import torch
 from adapting import support_of
 from torch import nn
 from torch.nn import functional
+from torch.nn.modules.module import register_module_forward_hook
+from trained_models import classifier, faded, labelled
 
+from mabn_fast import Adapter
+from mabn_fast.adaptation import evidence
 from mabn_fast.adaptation.guard import Guard
+from mabn_fast.adaptation.learned import LearnedAdaptation
 from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.subject import Subject
 from mabn_fast.nn.norms import Norms
@@ -155,3 +160,21 @@ def test_overflow_is_unusable():
         "unusable",
         "The model's activations overflow on these images.",
     )
+
+
+@pytest.mark.parametrize("fitted", [False, True])
+@pytest.mark.parametrize(("count", "batch_size", "passes"), [(32, 32, 2), (32, 16, 3), (40, 64, 3)])
+def test_the_outputs_that_it_compares_are_those_of_the_site(monkeypatch, fitted, count, batch_size, passes):
+    """Where adapting has given them, they aren't worked out again."""
+    adapter = Adapter(classifier(), reference=labelled(64)[0], batch_size=batch_size)
+    if fitted:
+        adapter.learned = LearnedAdaptation(adapter.served.subject.norms)
+    compared, images, rows = [], faded(labelled(count)[0]), []
+    monkeypatch.setattr(evidence, "objection", lambda _, after, *__: compared.extend(after))
+    with register_module_forward_hook(
+        lambda m, x, _: rows.append(len(x[0])) if type(m) is nn.Linear else None
+    ):
+        site = adapter.adapt(images)
+    assert site.advice == "use" and sum(rows) == count + 32 * (passes - 1)
+    found = torch.cat([each.values[0] for each in compared])
+    assert (found[:, None] - adapter.outputs(images, site)).norm(dim=2).amin(1).max() < 1e-4

@@ -17,6 +17,8 @@ import pytest
 import torch
 from remote_backend import RemoteBackend
 
+from mabn_fast.kernels import blend
+
 SOURCE = Path(__file__).parents[2] / "csrc"
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 HOST_FLAGS = "-fsanitize=address,-fsanitize=undefined,-fno-sanitize-recover=all,-fno-strict-aliasing"
@@ -36,6 +38,10 @@ class EmulatedCuda(RemoteBackend):
     def __init__(self, program):
         super().__init__("emulated")
         self.launches = 0
+        self.library.define(f"blend{blend.SCHEMA}")
+        self.library.impl("blend", self._blend, "CPU")
+        self.blend = getattr(torch.ops, f"mabn_fast_{self.variant}").blend.default
+        self._schema = self.blend._schema.arguments
         self.log = program.with_name("log")
         with self.log.open("w") as log:
             environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
@@ -48,12 +54,24 @@ class EmulatedCuda(RemoteBackend):
     def call(self, operator, arguments):
         scalars = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
         tensors = [value for name, value in arguments.items() if name not in scalars]
-        like, send = tensors[0], self.process.stdin.write
-        real = scalars["momentum" if operator == "statistics" else "eps"]
+        like, real = tensors[0], scalars["momentum" if operator == "statistics" else "eps"]
         activation = scalars.get("activation", 0), scalars.get("slope", 0)
         options = list(self.operators).index(operator), self.as_if_large, *activation, real
         sizes = *like.shape[:2], math.prod(like.shape[2:]), scalars["num_domains"], scalars["channels_last"]
-        send(struct.pack("3q2d7q", *options, DTYPES.index(like.dtype), *sizes, len(tensors)))
+        self._ask(struct.pack("3q2d6q", *options, DTYPES.index(like.dtype), *sizes), tensors)
+
+    def _blend(self, *values):
+        given = {each.name: each.default_value for each in self._schema}
+        given |= zip(given, values, strict=False)
+        numbers = [value for value in given.values() if isinstance(value, int | float)]
+        (rows, channels), domains = given["mean"].shape, given["summary"].numel() // 2
+        sizes = domains, rows // domains, channels, 0 if given["up"] is None else len(given["up"])
+        header = struct.pack("7q4dq", len(self.operators), given["mean"].itemsize == 8, *sizes, *numbers)
+        self._ask(header, [value for value in given.values() if not isinstance(value, int | float)])
+
+    def _ask(self, header, tensors):
+        send = self.process.stdin.write
+        send(header + struct.pack("q", len(tensors)))
         for t in tensors:
             if t is None:
                 send(struct.pack("3q", -1, 0, 0))

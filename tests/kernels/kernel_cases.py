@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 
 from mabn_fast.kernels import reference
@@ -221,3 +222,10 @@ LARGE_CASES = [
     Case((65536, 3, 2), True, "fp16"),
     Case((24, 512, 7, 7), dtype="bf16", domains="distinct"),
 ]
+
+
+CPU, ON_HOST, GPU = ["avx512", "avx2", "baseline"], ["emulated", "interpreted"], ["gpu_cuda", "gpu_triton"]
+
+
+def only_on(names):
+    return pytest.mark.parametrize("target", names, indirect=True)

@@ -3,63 +3,30 @@
 import math
 from functools import cache
 
-import cuda_emulator
 import numpy as np
 import pytest
 import torch
-from kernel_cases import ACTIVATION_CASES, CASES, DTYPES, LARGE_CASES, Case, Inputs, assert_rounded
+from kernel_cases import (
+    ACTIVATION_CASES,
+    CASES,
+    CPU,
+    DTYPES,
+    GPU,
+    LARGE_CASES,
+    ON_HOST,
+    Case,
+    Inputs,
+    assert_rounded,
+    only_on,
+)
 from remote_backend import OPERATORS
 from simulated_gpu.launches import own_launches
-from triton_interpreter import InterpretedTriton
 
-from mabn_fast.kernels import native
 from mabn_fast.kernels.activations import GATED, KINDS, Activation
 from mabn_fast.kernels.interface import Derivative, Normaliser, Problem
-from mabn_fast.kernels.selection import BACKENDS
 
-CPU, ON_HOST, GPU = ["avx512", "avx2", "baseline"], ["emulated", "interpreted"], ["gpu_cuda", "gpu_triton"]
+pytestmark = pytest.mark.usefixtures("new_tensors_hold_nan")
 SMALL = [Case((2, 3, 3, 4)), Case((2, 12, 2, 2), True), Case((5, 3), True)]
-
-
-def only_on(names):
-    return pytest.mark.parametrize("target", names, indirect=True)
-
-
-@pytest.fixture(scope="module")
-def started():
-    backends = {}
-    yield backends
-    for backend in backends.values():
-        backend.close()
-
-
-@pytest.fixture
-def target(request, started, tmp_path_factory):
-    """A back end and its device."""
-    name = request.param
-    if name in CPU:
-        if name not in native.instruction_sets():
-            pytest.skip(f"this CPU has no {name}")
-        return native.load("cpu", name), "cpu"
-    if name in GPU:
-        if not torch.cuda.is_available():
-            pytest.skip("no GPU")
-        return BACKENDS[name.removeprefix("gpu_")][1](), "cuda"
-    if name not in started and name == "emulated":
-        started[name] = cuda_emulator.EmulatedCuda(cuda_emulator.build(tmp_path_factory.mktemp(name)))
-    elif name not in started:
-        started[name] = InterpretedTriton()
-    return started[name], "cpu"
-
-
-@pytest.fixture(autouse=True)
-def _new_tensors_hold_nan():
-    """So that an output left unwritten can't pass on what its memory held before."""
-    torch.set_deterministic_debug_mode("warn")
-    yield
-    torch.set_deterministic_debug_mode("default")
-
-
 everywhere = only_on(CPU + ON_HOST + GPU)
 
 

@@ -5,8 +5,10 @@ from functools import cache
 
 import pytest
 import torch
+from torch.optim.swa_utils import update_bn
+from torchvision import models
 
-from mabn_fast import convert
+from mabn_fast import Adapter, convert
 from mabn_fast.functional import domain_batch_norm
 from simulated_gpu import full_size, simulated_gpu
 
@@ -47,6 +49,26 @@ def test_a_training_batch_norm_takes_six(layout, domains):
 def test_a_meta_step_of_resnet50():
     _joint, meta = trained("rxrx1").steps
     assert meta["convolution_backward"] >= 52 and meta.total() <= 1500, (meta.total(), meta)
+
+
+def test_the_default_methods_meta_step_of_resnet50():
+    _joint, meta = trained("rxrx1", "--method", "mabn-plus").steps
+    assert meta["blend"] == 2 * 53 and meta.total() <= 2000, (meta.total(), meta)
+
+
+def test_adapting_resnet50():
+    """Two passes, each of which measures every norm. Only the second is adapted."""
+    model, known = models.resnet50(num_classes=5), torch.randn(32, 3, 32, 32).cumsum(-1) / 4
+    with torch.no_grad():
+        update_bn([known], model)
+    with simulated_gpu() as gpu:
+        adapter = Adapter(model.cuda(), reference=known)
+        gpu.launches.clear()
+        assert adapter.adapt(known.flip(-1) / 4 + 2).advice != "unneeded"
+        assert gpu.launches["convolution"] == 2 * 53 and gpu.launches.total() <= 900, (
+            gpu.launches.total(),
+            gpu.launches,
+        )
 
 
 def test_a_pass_over_one_domain_takes_no_more_than_one_over_four():

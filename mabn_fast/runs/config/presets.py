@@ -81,6 +81,7 @@ def preset(dataset: str | None, has_data: bool, method: str | None) -> dict[str,
         raise UserError(f"Unknown dataset '{dataset}'. Choose from {', '.join(PRESETS)}.")
     values = PRESETS[dataset] if dataset else {} if has_data else DEMO
     method = method or values.get("method", Training.method)
-    if has_data and method == "mabn-plus":  # the model may be of any size, and its support pass is kept
+    # On one's own data the model may be of any size, and its support pass is kept.
+    if has_data and not dataset and method == "mabn-plus":
         values = values | {"micro_batch": 1}
     return values | _FOR_ONE_METHOD.get((dataset, method), {})

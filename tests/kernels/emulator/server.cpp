@@ -68,23 +68,49 @@ void run(int64_t operation, Problem problem, double eps, Activation f, const std
   }
 }
 
+std::vector<Buffer> read_tensors() {
+  std::vector<Buffer> tensors(number());
+  for (Buffer& tensor : tensors) {
+    const int64_t bytes = number(), misalignment = number();
+    tensor.stride = number();
+    if (bytes < 0) continue;
+    tensor.allocate(bytes, misalignment);
+    if (std::fread(tensor.data, 1, bytes, stdin) != size_t(bytes)) std::exit(1);
+  }
+  return tensors;
+}
+
+std::vector<Buffer> run_blend(const Launcher& launcher) {
+  const bool is_double = number();
+  const int64_t domains = number(), images = number(), channels = number(), rank = number(), seen = number();
+  const double eps = number<double>(), depth = number<double>(), pace = number<double>(), heed = number<double>();
+  const int64_t positions = number();
+  std::vector<Buffer> t = read_tensors();
+#ifndef ONLY_FP32_BACKWARD
+  cuda::launch(Blend{is_double, domains, images, channels, rank, t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8],
+                     t[9], t[10], t[11], t[12], t[13], t[14], seen, eps, depth, pace, heed, t[15], t[16], t[17], t[18],
+                     positions, t[19], t[20], t[21], t[22], t[23], t[24]},
+               launcher);
+#endif
+  return t;
+}
+
+std::vector<Buffer> run_sweep(int64_t operation, Launcher& launcher) {
+  if (number()) launcher.enough_blocks = 1;  // as if large
+  const Activation activation{Activation::Kind(number()), number<double>()};
+  const double eps = number<double>();
+  const Problem problem{Dtype(number()), number(), number(), number(), number(), number() != 0};
+  std::vector<Buffer> tensors = read_tensors();
+  run(operation, problem, eps, activation, tensors, launcher);
+  return tensors;
+}
+
 int main() {
   for (;;) {
-    const int64_t operation = number(), as_if_large = number();
-    const Activation activation{Activation::Kind(number()), number<double>()};
-    const double eps = number<double>();
-    const Problem problem{Dtype(number()), number(), number(), number(), number(), number() != 0};
-    std::vector<Buffer> tensors(number());
-    for (Buffer& tensor : tensors) {
-      const int64_t bytes = number(), misalignment = number();
-      tensor.stride = number();
-      if (bytes < 0) continue;
-      tensor.allocate(bytes, misalignment);
-      if (std::fread(tensor.data, 1, bytes, stdin) != size_t(bytes)) return 1;
-    }
+    const int64_t operation = number();
     host::failed_assertion = nullptr;
-    const Launcher launcher{as_if_large ? 1 : cuda::kEnoughBlocks};
-    run(operation, problem, eps, activation, tensors, launcher);
+    Launcher launcher{cuda::kEnoughBlocks};
+    const std::vector<Buffer> tensors = operation == 4 ? run_blend(launcher) : run_sweep(operation, launcher);
     std::printf("%d %s\n", launcher.launches, host::failed_assertion ? host::failed_assertion : "");
     for (const Buffer& tensor : tensors)
       if (tensor.data) std::fwrite(tensor.data, 1, tensor.bytes, stdout);
