@@ -1,4 +1,4 @@
-"""ResNet-50's inference on a CPU against the fastest runtimes, each with static shapes and in fp32."""
+"""ResNet-50's inference on a CPU against the fastest runtimes, each with static shapes."""
 
 import copy
 import time
@@ -24,15 +24,22 @@ def onnx_runtime(path, x):
     return lambda: torch.from_numpy(session.run(None, {session.get_inputs()[0].name: pixels})[0])
 
 
-def open_vino(path, x):
+def open_vino(path, x, in_8_bits=False):
     import openvino
 
+    read = openvino.Core().read_model(path)
+    if in_8_bits:
+        import nncf
+
+        batches = images(64, x.shape[-1], "cpu", "NCHW", seed=1).split(len(x))
+        read = nncf.quantize(read, nncf.Dataset([each.numpy() for each in batches]))
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    compiled = openvino.Core().compile_model(path, "CPU", {"PERFORMANCE_HINT": "LATENCY"} | settings)
+    compiled = openvino.Core().compile_model(read, "CPU", {"PERFORMANCE_HINT": "LATENCY"} | settings)
     request, pixels = compiled.create_infer_request(), x.contiguous().numpy()
-    return lambda: torch.from_numpy(request.infer([pixels], share_inputs=True)[0])
+    return lambda given=pixels: torch.from_numpy(request.infer([given], share_inputs=True)[0])
 
 
+INT8 = "OpenVINO in int8"
 RUNTIMES = {"ONNX Runtime": ("onnxruntime", onnx_runtime), "OpenVINO": ("openvino", open_vino)}
 
 
@@ -58,16 +65,24 @@ def test_inference(race, record, device, quick, full, tmp_path, batch):
         for run in runs.values():
             assert_same(run(), runs["stock"](), 1e-4)
 
+    if full and "OpenVINO" in found and find_spec("nncf"):
+        runs[INT8] = open_vino(path, x, in_8_bits=True)
+
     def settle(name):
         """Each runtime's threads spin for a while after its call, and it is fastest on its own warm cache."""
         time.sleep(0.2)
         runs[name]()
 
     seconds = race(runs, rounds=15 if batch == 1 else 7, before=settle)
-    best = min(seconds.keys() - {"ours"}, key=seconds.get)
+    best = min(seconds.keys() - {"ours", INT8}, key=seconds.get)
     absent = "".join(f"; {name} is not installed" for name in RUNTIMES if name not in found)
     record(
         f"ResNet-50 inference, batch {batch}",
         f"{ratio(seconds[best], seconds['ours'])} {best}",
         listed(seconds) + absent,
     )
+    if INT8 in runs:
+        others = images(8 if quick else 128, x.shape[-1], device, "NCHW", seed=2).split(batch)
+        same = [runs[INT8](each.numpy()).argmax(1) == modules["ours"](each).argmax(1) for each in others]
+        detail = f"it changes {1 - torch.cat(same).float().mean():.1%} of fp32's predictions"
+        record(f"The same, against {INT8}, batch {batch}", ratio(seconds[INT8], seconds["ours"]), detail)

@@ -3,30 +3,39 @@
 from __future__ import annotations
 
 import os
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from mabn_fast import functional, nn
-from mabn_fast.nn.affine import affine_call, affine_table
-from mabn_fast.nn.conversion import convert, revert
-from mabn_fast.nn.explanation import explain
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from mabn_fast import errors, functional, nn
     from mabn_fast.adaptation.logits import Task
+    from mabn_fast.nn.affine import affine_call, affine_table
+    from mabn_fast.nn.conversion import convert, revert
+    from mabn_fast.nn.explanation import explain
+    from mabn_fast.nn.timing import benchmark
     from mabn_fast.serve.adapter import Adapter
 
 __all__ = [
     "Adapter",
     "affine_call",
     "affine_table",
+    "benchmark",
     "convert",
+    "errors",
     "explain",
     "functional",
     "load",
     "nn",
     "revert",
 ]
+
+_HOMES = {
+    **dict.fromkeys(["affine_call", "affine_table"], "nn.affine"),
+    **dict.fromkeys(["convert", "revert"], "nn.conversion"),
+    **{"explain": "nn.explanation", "benchmark": "nn.timing", "Adapter": "serve.adapter"},
+}
 
 IMPORTING_PROCESS = os.getpid()  # any other that sees this value is a fork
 
@@ -52,7 +61,7 @@ def load(
     how to read a stack. `task` is "classification", "multi-label" or "regression", for a hub model whose
     config doesn't say. `imports` names the modules of a run's own backbone or method.
     """
-    from mabn_fast.loading import open_model  # imports torchvision, which the layers don't need
+    from mabn_fast.loading import open_model
     from mabn_fast.serve.adapter import Adapter
 
     served = open_model(name, device, keep_shape, task, imports)
@@ -67,8 +76,12 @@ def load(
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Adapter":
+    """Each name is imported when it is asked for, as even torch takes seconds."""
+    if name not in __all__:
         raise AttributeError(f"module 'mabn_fast' has no attribute {name!r}")
-    from mabn_fast.serve.adapter import Adapter  # the layers don't need it
+    module = import_module(f"mabn_fast.{_HOMES.get(name, name)}")
+    return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
 
-    return Adapter
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,4 +1,6 @@
-from mabn_fast.cli.check import main
+from mabn_fast.cli.entry import entry
+
+main = entry("check")
 
 if __name__ == "__main__":
     raise SystemExit(main())

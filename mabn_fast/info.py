@@ -1,4 +1,6 @@
-from mabn_fast.cli.info import main
+from mabn_fast.cli.entry import entry
+
+main = entry("info")
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -1,4 +1,6 @@
-from mabn_fast.cli.predict import main
+from mabn_fast.cli.entry import entry
+
+main = entry("predict")
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -1,11 +1,18 @@
 """Imports run one way, and the layers that people drop into their own code stay light."""
 
 import ast
+import os
+import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 import mabn_fast
+from mabn_fast.cli.entry import COMMANDS, HELP, HOW_STORED
 
 ROOT = Path(mabn_fast.__file__).parent
 CHAIN = [
@@ -61,11 +68,37 @@ def test_imports_run_one_way():
     assert {path: layers for path, layers in upward.items() if layers} == {}
 
 
-def test_importing_the_package_loads_only_its_lowest_layers():
-    command = [sys.executable, "-c", "import sys, mabn_fast; print(*sys.modules)"]
-    loaded = set(
-        subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT.parent).stdout.split()
-    )
+def loaded_by(program, *words):
+    command = [
+        sys.executable,
+        "-c",
+        f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {program}",
+    ]
+    done = subprocess.run([*command, *words], capture_output=True, text=True, check=True, cwd=ROOT.parent)
+    return set(done.stdout.splitlines()[-1].split())
+
+
+def test_converting_a_model_loads_only_the_lowest_layers():
+    loaded = loaded_by("import mabn_fast; mabn_fast.convert, mabn_fast.benchmark")
     assert "mabn_fast.nn" in loaded
     assert not loaded & {"torchvision", "triton", "wilds"}
     assert not loaded & {f"mabn_fast.{name}" for name in CHAIN[CHAIN.index("engine") :]}
+
+
+def test_predicting_loads_nothing_of_training_scoring_or_plotting():
+    loaded = loaded_by("import mabn_fast.cli.predict, mabn_fast.runs.serving")
+    assert not loaded & {"sklearn", "scipy", "pandas", "matplotlib", "wilds", "mabn_fast.runs.trainer"}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_stored_help_is_the_commands_own(command, capsys):
+    """Its words, since their layout is the parser's and changes with that."""
+
+    def words(text):
+        return set(re.findall(r"(?<![\w-])(?:--[a-z][\w-]*|[a-z]{4,}|\d[\d.e-]*\d)", text))
+
+    assert "torch" not in loaded_by("from mabn_fast.__main__ import main; main()", command, "--help")
+    with pytest.raises(SystemExit), mock.patch.dict(os.environ, HOW_STORED):
+        import_module(f"mabn_fast.cli.{command}").main(["--help"])
+    stored = (HELP / f"{command}.txt").read_text()
+    assert words(stored) == words(capsys.readouterr().out), "Run python -m mabn_fast.cli.entry"

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from mabn_fast.cli.journal import Journal
 from mabn_fast.cli.predictions import SITE_COLUMNS, Advance, SiteFiles, each_row, read_batch
 from mabn_fast.data.layout import USUAL
-from mabn_fast.data.stream import Skip
 from mabn_fast.engine import replacing, write_atomically
 from mabn_fast.engine.destination import check_destination
 from mabn_fast.engine.storage import is_stream, require_empty
@@ -71,8 +71,8 @@ def _write_masks(comparer: Comparer, each: Callable[..., Iterator[Any]], files: 
     names, written = _mask_names(files), 0
     paths = {legible(os.path.abspath(file)): file for file in files}
 
-    def rows_of(group: SiteFiles, batch: list[str], skip: Skip) -> Iterator[list[str]]:
-        for file, _, mask in _answers(comparer, group, batch, skip):
+    def rows_of(group: SiteFiles, batch: list[str], images: list[Tensor]) -> Iterator[list[str]]:
+        for file, _, mask in _answers(comparer, group, batch, images):
             write_atomically(out / names[file], _png(mask, len(comparer.names)))
             yield [legible(os.path.abspath(file)), legible(names[file]), *group.cells]
 
@@ -88,8 +88,8 @@ def _write_masks(comparer: Comparer, each: Callable[..., Iterator[Any]], files: 
 
 
 def _write_boxes(comparer: Comparer, each: Callable[..., Iterator[Any]], least: float, out: Path) -> int:
-    def rows_of(group: SiteFiles, batch: list[str], skip: Skip) -> Iterator[Any]:
-        for file, (height, width), boxes in _answers(comparer, group, batch, skip):
+    def rows_of(group: SiteFiles, batch: list[str], images: list[Tensor]) -> Iterator[Any]:
+        for file, (height, width), boxes in _answers(comparer, group, batch, images):
             about = {
                 "file_name": legible(os.path.abspath(file)),
                 "width": width,
@@ -111,10 +111,9 @@ def _write_boxes(comparer: Comparer, each: Callable[..., Iterator[Any]], least: 
 
 
 def _answers(
-    comparer: Comparer, group: SiteFiles, batch: list[str], skip: Skip
+    comparer: Comparer, group: SiteFiles, files: list[str], images: list[Tensor]
 ) -> Iterator[tuple[str, Any, Any]]:
-    """Each readable file, with its size and the model's answer."""
-    files, images = read_batch(comparer.adapter, batch, skip)
+    """Each file, with its size and the model's answer."""
     sizes = comparer.sizes([*zip(files, images, strict=True)])
     return zip(files, sizes, comparer.answers(images, sizes, group.site), strict=True)
 
@@ -134,7 +133,7 @@ def _showing(
 
 
 def _strip(comparer: Comparer, group: SiteFiles, file: str, least: float) -> str | None:
-    files, images = read_batch(comparer.adapter, [file], lambda _: None)  # its row will name any fault
+    files, images, _ = read_batch(comparer.adapter, [file])  # its row will name any fault
     if not files:
         return None
     ((before, after, _),) = comparer.compare([(file, images[0])], group.site)

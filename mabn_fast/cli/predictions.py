@@ -1,17 +1,20 @@
 """Streaming image files through a model, a batch at a time: into a site, or into a CSV file."""
 
 import csv
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from mabn_fast.adaptation.site import Site
 from mabn_fast.cli.journal import Journal
-from mabn_fast.data.stream import Skip, batched, readable
+from mabn_fast.data.stream import Skip, batched, one_ahead, readable
 from mabn_fast.engine import replacing
 from mabn_fast.errors import NoData, UnreadableImage, UserError
 from mabn_fast.serve import answers
@@ -116,10 +119,9 @@ def write_predictions(
 ) -> int:
     """Returns the number of rows."""
 
-    def rows_of(group: SiteFiles, files: list[str], skip: Skip) -> Iterator[list[str]]:
-        (names, images), about = read_batch(adapter, files, skip), group.cells
-        cells = answers.cells(adapter.served, adapter.scores_of(images, group.site)) if images else []
-        for name, (best, second) in zip(names, cells, strict=True):
+    def rows_of(group: SiteFiles, files: list[str], images: list[Tensor]) -> Iterator[list[str]]:
+        cells, about = answers.cells(adapter.served, adapter.scores_of(images, group.site)), group.cells
+        for name, (best, second) in zip(files, cells, strict=True):
             yield [as_text(name, prefix="./"), *best, *about[:2], *second, *about[2:]]  # still the path
 
     written = 0
@@ -135,18 +137,24 @@ def write_predictions(
 def each_row(
     adapter: Adapter,
     groups: Iterable[SiteFiles],
-    rows_of: Callable[[SiteFiles, list[str], Skip], Iterable[Any]],
+    rows_of: Callable[[SiteFiles, list[str], list[Tensor]], Iterable[Any]],
     out: Path,
     journal: Journal,
     advance: Advance,
 ) -> Iterator[Any]:
     """Batch by batch, from the journal where it has them. An unreadable file has none, and is named."""
-    has_any = False
+    # Where the model keeps every core busy, decoding beside it only stalls its threads.
+    has_idle_cores = adapter.served.device.type != "cpu" or (os.cpu_count() or 0) > torch.get_num_threads()
+    has_any, reading = False, one_ahead if has_idle_cores else map
     for number, group in enumerate(groups):
-        for place, batch in enumerate(batched(group.files, adapter.batch_size)):
-            if (step := f"batch {number}.{place}") not in journal:
-                skipped = list[UnreadableImage]()
-                journal[step] = [*rows_of(group, batch, skipped.append)], [*map(str, skipped)]
+        steps = {f"batch {number}.{n}": own for n, own in enumerate(batched(group.files, adapter.batch_size))}
+        read = reading(
+            partial(read_batch, adapter), [own for step, own in steps.items() if step not in journal]
+        )
+        for step, batch in steps.items():
+            if step not in journal:
+                files, images, skipped = next(read)
+                journal[step] = [*rows_of(group, files, images)] if files else [], skipped
             rows, faults = journal[step]
             for fault in faults:
                 name_skipped(fault)
@@ -158,7 +166,8 @@ def each_row(
         raise UserError(f"No image could be read, so {out} was not written.")
 
 
-def read_batch(adapter: Adapter, files: list[str], skip: Skip) -> tuple[list[str], list[Tensor]]:
-    """The readable files, and their images."""
-    read = list(readable(files, adapter.served.reader, skip, threaded=True))
-    return [file for file, _ in read], [image for _, image in read]
+def read_batch(adapter: Adapter, files: list[str]) -> tuple[list[str], list[Tensor], list[str]]:
+    """The readable files, their images, and what is wrong with the others."""
+    faults = list[UnreadableImage]()
+    read = list(readable(files, adapter.served.reader, faults.append, threaded=True))
+    return [file for file, _ in read], [image for _, image in read], [*map(str, faults)]

@@ -44,6 +44,7 @@ def open_dataset(
     keep_shape: bool = False,
     stack: str | None = None,
     legacy_decoding: bool = False,
+    reduced_jpeg: bool = True,
 ) -> Dataset:
     """A benchmark of DATASETS under `root`; with no name, a folder or manifest; with neither, the demo.
 
@@ -63,7 +64,13 @@ def open_dataset(
         return open_demo(size, flip)
     index = _index(root, layout)
     how = Preprocessing.for_channels(
-        size, channels, flip=flip, value_range=value_range, stack=stack, legacy_decoding=legacy_decoding
+        size,
+        channels,
+        flip=flip,
+        value_range=value_range,
+        stack=stack,
+        legacy_decoding=legacy_decoding,
+        reduced_jpeg=reduced_jpeg,
     )
     if not legacy_decoding:
         count_sets_once(index)

@@ -45,7 +45,7 @@ def open_image(source: Picture, keep_grey: bool = False, how: Decoding | ValueRa
 def image_shape(source: Picture, channels: int, how: Decoding | ValueRange) -> tuple[int, int]:
     """The height and width, upright. They are the same in any range, and for any plane of a stack."""
     how = Decoding.of(how)
-    with decoded(source, channels, replace(how, stack=how.stack or "first")) as image:
+    with decoded(source, channels, replace(how, stack=how.stack or "first", resized_to=None)) as image:
         return image.values.shape[1:] if isinstance(image, Raster) else plain(image).size[::-1]
 
 

@@ -36,6 +36,8 @@ class Preprocessing:
     comes_normalised: bool = False
     """As PovertyMap's bands do, which have no black and no white."""
     dimmest: float | None = None
+    reduced_jpeg: bool = False
+    """See `Decoding.resized_to`."""
 
     def __post_init__(self) -> None:
         for name in ("mean", "std"):
@@ -56,7 +58,8 @@ class Preprocessing:
     @property
     def decoding(self) -> Decoding:
         ranges = self.value_range, self.measured_range
-        return Decoding(*ranges, self.stack, self.legacy_decoding, dimmest=self.dimmest)
+        side = max(self.shape) if self.reduced_jpeg else None
+        return Decoding(*ranges, self.stack, self.legacy_decoding, dimmest=self.dimmest, resized_to=side)
 
     @property
     def shape(self) -> tuple[int, int]:

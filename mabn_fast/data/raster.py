@@ -23,6 +23,9 @@ class Decoding:
     dimmest: float | None = None
     """How much of the measured range the dimmest training image fills. With it, an image is refused if it
     looks to be of another depth. Training can't refuse single images, which may well be its dimmest."""
+    resized_to: int | None = None
+    """The longest side that it will be resized to. A much larger JPEG is then decoded at a fraction of its
+    size, which is several times as fast."""
 
     def is_as_pillow_scales(self, channels: int, white: int) -> bool:
         """An older run saw some formats stretched to 8 or 16 bits, and its range may be in those numbers."""

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, pairwise
 from typing import TypeVar
 
 import torch
@@ -57,6 +57,14 @@ def readable(
             else:
                 wanted -= 1
                 yield source, image
+
+
+def one_ahead(read: Callable[[Source], Image], sources: Iterable[Source]) -> Iterator[Image]:
+    """Each is read while the one before it is in use."""
+    with ThreadPoolExecutor(1) as pool:
+        started = (pool.submit(read, source).result for source in sources)
+        for result, _ in pairwise(chain(started, [None])):
+            yield result()
 
 
 def batched(items: Iterable[Source], size: int) -> Iterator[list[Source]]:

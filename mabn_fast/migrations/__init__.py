@@ -11,7 +11,7 @@ SETTINGS_FORMAT = 2  # the first that holds only the chosen method's options
 # A run from before one of these settings behaved as with this value, whatever its default becomes.
 ADDED_SETTINGS: Stored = {
     **dict.fromkeys(["path_column", "label_column", "domain_column", "image_root", "select_by", "stack"]),
-    **dict.fromkeys(["all_domains", "keep_shape", "balanced", "light_form"], False),
+    **dict.fromkeys(["all_domains", "keep_shape", "balanced", "light_form", "reduced_jpeg"], False),
     **dict.fromkeys(["val_domains", "value_range", "mean", "std", "weights_classes"], ()),
     **dict.fromkeys(["streams", "corruptions", "seeds", "grid"], ()),
     **{"channels": 3, "severity": 5, "corrupted_images": 5000, "reframe": 0.0, "gradient_steps": 0},

@@ -21,7 +21,8 @@ _REPEAT_AND_PLACES = {"seed", "fold", "target", "data", "image_root", "reuse", "
 _META_LENGTH = {"meta_steps", "meta_epochs"}
 # Runs that agree on these have the same fingerprint, unless the data itself has changed.
 _SPLITTING = "target", "val_fraction", "all_domains", "path_column", "label_column", "domain_column"
-_DECODING = "image_size", "keep_shape", "channels", "value_range", "stack", "legacy_decoding"  # and pixels
+_NO_CHOICE = "legacy_decoding", "reduced_jpeg"  # they follow from the release that began a run
+_DECODING = "image_size", "keep_shape", "channels", "value_range", "stack", *_NO_CHOICE  # and pixels
 
 Fold = tuple[str, ...]  # PovertyMap's, and the domains that were held out for validation
 Repeat = tuple[int, Fold]  # seed and fold
@@ -63,7 +64,7 @@ class Run:
         """The settings that tell one experiment from another."""
         stored = self._stored
         free = stored.affecting("process", "rows") | _REPEAT_AND_PLACES | stored.switched_off().keys()
-        free |= {"legacy_decoding"}  # no choice of the user's
+        free |= {*_NO_CHOICE}
         if stored.training.method in METHODS:  # so the others are of a method whose joint stage it took
             is_ours = stored.training.joint_method in METHODS
             free |= stored.others.keys() & (affecting("meta", "test") if is_ours else _META_LENGTH)

@@ -78,6 +78,7 @@ def open_data(source: Source, splits: tuple[str, ...]) -> Dataset:
         keep_shape=source.keep_shape,
         stack=source.stack,
         legacy_decoding=source.legacy_decoding,
+        reduced_jpeg=source.reduced_jpeg,
     )
     dataset.metric = source.select_by or dataset.metric
     if source.mean or source.std:

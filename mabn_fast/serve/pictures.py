@@ -35,7 +35,7 @@ class RunReader(Reader):
     def picture(self, source: OneImage) -> Image.Image:
         """Of other channels than a picture has, the first three, as the model sees them but stretched."""
         if self.takes_pictures and not (self.preprocessing.comes_normalised or isinstance(source, Tensor)):
-            how = self._decoding(fills_no_data=False)
+            how = replace(self._decoding(fills_no_data=False), resized_to=None)
             return open_image(as_picture(source, how), how=how)
         planes = self(source)[torch.arange(3).clamp(max=self.preprocessing.channels - 1)]
         planes = planes - planes.amin((1, 2), keepdim=True)

@@ -18,6 +18,14 @@ OneImage: TypeAlias = "str | bytes | Image.Image | np.ndarray | Tensor"  # an ar
 Preprocess = Callable[["Image.Image"], Tensor]
 
 
+class Resizing:
+    """A `preprocess` that is known to start by resizing, to no more than `side` for a square picture."""
+
+    @property
+    def side(self) -> int | None:
+        raise NotImplementedError
+
+
 class Reader:
     takes_pictures: bool  # whether an array [H, W, C] is one
     joins_sets = True  # whether the files of an OME-TIFF set are one image
@@ -63,6 +71,7 @@ class ModelReader(Reader):
 
     def __init__(self, model: nn.Module, preprocess: Preprocess | None) -> None:
         self.preprocess, self.takes_pictures = preprocess, preprocess is not None
+        self._resized_to = preprocess.side if isinstance(preprocess, Resizing) else None
         stem = next((m for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd)), None)
         self._axes, self._channels = (stem.weight.dim() - 1, stem.in_channels) if stem else (1, 0)
 
@@ -73,13 +82,11 @@ class ModelReader(Reader):
         is_rgb = len(values) == self._axes == 3 < self._channels  # for a stem that first regroups the pixels
         return values.ndim == 1 or (values.ndim == self._axes and (len(values) == self._channels or is_rgb))
 
-    def picture(self, source: OneImage, fills_no_data: bool = False) -> Image.Image:
+    def picture(self, source: OneImage, **decoding: Any) -> Image.Image:
         if isinstance(source, Tensor):
             has_channels_first = source.dim() == 3 and len(source) in (1, 3, 4)
             source = (source.movedim(0, -1) if has_channels_first else source).numpy(force=True)
-        how = for_files("data.raster").Decoding(
-            self.value_range, stack=self.stack, fills_no_data=fills_no_data
-        )
+        how = for_files("data.raster").Decoding(self.value_range, stack=self.stack, **decoding)
         given = for_files("serve.pictures").as_picture(source, how)
         return for_files("data.images").open_image(given, self._channels == 1, how)
 
@@ -96,7 +103,7 @@ class ModelReader(Reader):
                 "This adapter takes only tensors and arrays. For files and PIL images, "
                 "give it their preprocessing: Adapter(model, preprocess=...)."
             )
-        picture = self.picture(source, fills_no_data)
+        picture = self.picture(source, fills_no_data=fills_no_data, resized_to=self._resized_to)
         try:
             image = self.preprocess(picture)
         except (TypeError, AttributeError) as error:
@@ -127,6 +134,6 @@ def _is_a(item: Any, library: str, kind: str) -> bool:
 
 
 def finite(image: Tensor) -> Tensor:
-    if not image.isfinite().all():
+    if not (image.sum().isfinite() or image.isfinite().all()):  # the first is quick, but may overflow
         raise UserError("An image holds NaN or infinity.")
     return image

@@ -10,6 +10,8 @@ from mabn_fast.data.no_data import find_no_data
 from mabn_fast.data.raster import Raster, Wanted, upright
 from mabn_fast.data.stacks import one_picture
 
+_MARGIN = 2  # times the final size. The usual filter then does the last of the shrinking, which shows most
+
 # By EXIF orientation. Pillow's `exif_transpose` also writes the tags anew, and fails on any that is odd.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -27,6 +29,8 @@ def opened(file: IO[bytes], formats: list[str], wanted: Wanted) -> Image.Image:
     Image.init()
     image = Image.open(file, formats=[name for name in formats if name in Image.OPEN])
     wanted.check_size(image.height, image.width)
+    if side := wanted.how.resized_to:
+        image.draft(None, (_MARGIN * side,) * 2)  # only a JPEG heeds it
     return image
 
 

@@ -82,6 +82,7 @@ class Source:
     )
     stack: str | None = option(None, f"How a stack in depth or time is read: {CHOICES}.", "joint")
     legacy_decoding: bool = option(False, "", "origin")  # no flag: see `Decoding.legacy`
+    reduced_jpeg: bool = option(True, "", "origin")  # no flag: false only for a run from before it
     select_by: Literal["accuracy", "macro_f1"] | None = option(
         None, "The validation score that picks the model. Default: accuracy, or a benchmark's own.", "joint"
     )
