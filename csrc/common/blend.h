@@ -186,15 +186,16 @@ class Blender {
   MABN_TEAM Moments pooled(int64_t c) const {
     const A origin = read(job.origin, c), unit = std::sqrt(read(job.variance, c) + A(job.eps));
     const int64_t first = domain * job.images * width + c, end = first + job.images * width;
-    Moments m{};  // about the first image, so that one pass keeps its digits
-    const A first_mean = read(job.mean, first), first_root = root_of(first), inverse = 1 / unit;
+    // In fp64, and about the first image. A norm over tokens has thousands, which may be all but alike.
+    double means = 0, roots = 0, mean_squares = 0, root_squares = 0;
+    const double first_mean = read(job.mean, first), first_root = root_of(first);
     for (int64_t i = first; i < end; i += width) {
-      const A a = (read(job.mean, i) - first_mean) * inverse, b = (root_of(i) - first_root) * inverse;
-      m = {m.mean + a, m.deviation + b, m.mean_scatter + a * a, m.deviation_scatter + b * b};
+      const double a = read(job.mean, i) - first_mean, b = root_of(i) - first_root;
+      means += a, roots += b, mean_squares += a * a, root_squares += b * b;
     }
-    const A of_mean = m.mean / job.images, of_root = m.deviation / job.images;
-    m = {(first_mean - origin) * inverse + of_mean, first_root * inverse + of_root,
-         m.mean_scatter / job.images - of_mean * of_mean, m.deviation_scatter / job.images - of_root * of_root};
+    const double each = 1.0 / job.images, inverse = 1 / unit, square = inverse * inverse * each;
+    const Moments m{A((first_mean - origin + means * each) * inverse), A((first_root + roots * each) * inverse),
+                    A((mean_squares - means * means * each) * square), A((root_squares - roots * roots * each) * square)};
     if (!job.before) return m;
     const Moments old = stored(job.before, c);
     const A share = A(job.images) / job.seen, a = m.mean - old.mean, b = m.deviation - old.deviation;

@@ -11,7 +11,6 @@ import random
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import compress
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,17 +49,18 @@ class Guard:
         self._is_gross = False
         self._unadapted, self._adapted = list[evidence.Answers](), list[evidence.Answers]()
         sample = self.usable.images
-        if len(sample) <= KEPT and self.usable.is_one_batch:
-            self.usable = replace(self.usable, answered=self._note)
+        if len(sample) <= KEPT and self.usable.is_one_batch and subject.predict is None:
+            # No method of its own: the cycle would keep the model and the images until a collection.
+            count, noted = len(sample), self._adapted
+            self.usable = replace(
+                self.usable, answered=lambda out: noted.extend(evidence.answers(out, count, subject.task))
+            )
         else:
             draw, sample = random.Random(0), list[Tensor]()
             for seen, image in enumerate(self.usable.images):  # a shuffled reservoir
                 sample.insert(draw.randint(0, seen), image)
                 del sample[KEPT:]
         self._sample = replace(support, images=sorted(sample, key=Tensor.size))
-
-    def _note(self, outputs: Any) -> None:
-        self._adapted = evidence.answers(outputs, len(self.usable.images), self.subject.task)
 
     @torch.no_grad()
     def verdict(self) -> tuple[Advice, str]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -63,8 +63,10 @@ def one_ahead(read: Callable[[Source], Image], sources: Iterable[Source]) -> Ite
     """Each is read while the one before it is in use."""
     with ThreadPoolExecutor(1) as pool:
         started = (pool.submit(read, source).result for source in sources)
-        for result, _ in pairwise(chain(started, [None])):
-            yield result()
+        waiting = deque(islice(started, 1))
+        while waiting:
+            waiting.extend(islice(started, 1))
+            yield waiting.popleft()()
 
 
 def batched(items: Iterable[Source], size: int) -> Iterator[list[Source]]:

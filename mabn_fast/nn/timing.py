@@ -1,10 +1,9 @@
 """What `convert` gains on a user's own model and machine."""
 
-import copy
 import time
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, is_dataclass
 from statistics import median, quantiles
 from typing import Any, NamedTuple
 
@@ -13,7 +12,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from mabn_fast.kernels.selection import backend_for
-from mabn_fast.nn.conversion import convert
+from mabn_fast.nn.conversion import convert, revert
+from mabn_fast.nn.copying import copied
 from mabn_fast.nn.explanation import Explanation, explain
 
 _MOST_TURNS, _SHORTEST_TURN = 30, 0.02  # seconds: a quicker call is repeated within its turn
@@ -59,11 +59,11 @@ def benchmark(model: nn.Module, example: Any, *, seconds: float = 20) -> Benchma
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    args, kwargs = ((), example) if isinstance(example, dict) else (example, {})
+    args, kwargs = ((), dict(example)) if isinstance(example, Mapping) else (example, {})
     args = args if isinstance(args, tuple) else (args,)
-    device = next((each.device for each in _tensors(example)), torch.device("cpu"))
+    device = next((each.device for each in _tensors((args, kwargs))), torch.device("cpu"))
     with torch.inference_mode(False), torch.random.fork_rng([device] * (device.type == "cuda")):
-        stock = copy.deepcopy(model)
+        stock = revert(copied(model))
         sides, end = (stock, convert(stock)), time.monotonic() + seconds
         trained: list[Tensor] = [each for each in stock.parameters() if each.requires_grad]
         trained = trained or [
@@ -120,7 +120,7 @@ def _race(
         try:
             with torch.random.fork_rng([device] * (device.type == "cuda")):  # the same dropout for both
                 firsts.append(timed(side, 1))
-        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        except Exception as error:  # a user's forward may raise anything
             if side is sides[0] and side.training:
                 raise _StockFails(str(error).partition("\n")[0]) from error
             raise
@@ -134,14 +134,14 @@ def _race(
 
 
 def _difference(stock: list[Tensor], converted: list[Tensor]) -> float:
-    if [each.shape for each in stock] != [each.shape for each in converted]:
+    if not stock or [each.shape for each in stock] != [each.shape for each in converted]:
         return float("nan")  # as where rounding has changed the number of detections
-    a, b = (
-        torch.cat([torch.zeros(1), *(t.detach().flatten().cpu().double() for t in own)])
-        for own in (stock, converted)
-    )
+    a, b = (torch.cat([t.detach().flatten().cpu().double() for t in own]) for own in (stock, converted))
     return float((a - b).norm() / a.norm().clamp(min=1e-30))
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    found = list[Tensor]()
+    for leaf in pytree.tree_leaves(tree):
+        found += [leaf] if isinstance(leaf, Tensor) else _tensors(vars(leaf)) if is_dataclass(leaf) else []
+    return found

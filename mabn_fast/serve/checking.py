@@ -17,7 +17,8 @@ from mabn_fast.adaptation.site import NO_CHANGE, Change
 from mabn_fast.adaptation.subject import Subject
 from mabn_fast.engine.precision import arithmetic
 from mabn_fast.errors import UserError
-from mabn_fast.serve.served import Served, copied
+from mabn_fast.nn.copying import copied
+from mabn_fast.serve.served import Served
 
 TOLERANCE = 1e-3  # of an output's largest value. Deep networks round by up to 1e-4 of it in fp32
 FRAMES = (320, 240), (320, 180), (211, 307)  # widths and heights: two of photos, and an awkward one

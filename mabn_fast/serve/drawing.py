@@ -28,7 +28,6 @@ TENSOR_BYTES = 2**10  # what holding an image takes besides its values: most of 
 FEWEST_HELD = 32  # however large they are
 CANDIDATES = 2048  # of a longer list or dataset, only so many are fetched and ranked
 FILE_BYTES = 2**16  # from the middle of a file, past any header. They stand for it, so that drawing is quick
-TENSOR_VALUES = 2**12  # evenly spaced, which stand for a tensor likewise
 
 
 def draw(images: Iterable[Item], count: int | None, seed: int) -> Iterator[Item]:
@@ -102,8 +101,7 @@ def _ranked(images: Iterable[Item], seed: int) -> Iterator[tuple[int, Item]]:
 
 def _content(image: Any) -> bytes:
     if isinstance(image, Tensor):
-        step = (image.numel() // TENSOR_VALUES) | 1  # odd, so that it doesn't keep to a few columns
-        return checksum({str(image.shape): image.flatten()[::step]}, {}).encode()
+        return checksum({"": image}, {}).encode()
     if is_pil(image) and (content := _content(os.fsdecode(getattr(image, "filename", "")))):
         return content + bytes(image.tell())  # its file and page. It would stay decoded after tobytes()
     try:

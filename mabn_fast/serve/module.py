@@ -12,9 +12,10 @@ from mabn_fast.adaptation.subject import Subject
 from mabn_fast.engine.storage import checksum
 from mabn_fast.errors import UserError
 from mabn_fast.nn.conversion import convert
+from mabn_fast.nn.copying import copied
 from mabn_fast.nn.norms import Norms
 from mabn_fast.serve.readers import ModelReader, Preprocess
-from mabn_fast.serve.served import Found, Served, copied
+from mabn_fast.serve.served import Found, Served
 
 
 def open_module(

@@ -1,6 +1,5 @@
 """What an adapter knows of a model. `module.py`, `hub.py` and `runs/serving.py` each build one."""
 
-import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from mabn_fast.adaptation.subject import Subject
 from mabn_fast.errors import UserError
 from mabn_fast.nn import FusedBatchNorm2d
 from mabn_fast.nn.conversion import revert
+from mabn_fast.nn.copying import copied
 from mabn_fast.serve.finding import Finder
 from mabn_fast.serve.readers import Reader
 
@@ -166,20 +166,6 @@ class Served:
         """Has the device and the precision that the model takes."""
         tensors = chain(self.model.parameters(), self.model.buffers())
         return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
-
-
-def copied(model: nn.Module, share_tensors: bool = False) -> Any:
-    """A deep copy. With `share_tensors`, it has frozen views of the model's parameters."""
-    # Pruning and weight_norm keep a computed weight, which deepcopy refuses.
-    kept = (value for module in model.modules() for value in vars(module).values())
-    memo: dict[int, Any] = {
-        id(t): t.detach().clone() for t in kept if isinstance(t, Tensor) and not t.is_leaf
-    }
-    with torch.inference_mode(False):  # a caller's would forbid the gradients of an inner step
-        if share_tensors:
-            memo |= {id(t): nn.Parameter(t.detach(), requires_grad=False) for t in model.parameters()}
-            memo |= {id(t): t for t in model.buffers()}
-        return copy.deepcopy(model, memo)
 
 
 def _explaining(forward: Callable[..., Any], images: Tensor) -> Any:

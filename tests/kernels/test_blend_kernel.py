@@ -103,3 +103,20 @@ def test_an_overflow_shows_in_the_gap(target, bad):
         x[1, 2, 0, 0] = bad
         result = blended(x, site, rule)
     assert not result.summary[0].isfinite() and not result.gamma.isfinite().all()
+
+
+@only_on([*CPU, "gpu_cuda"])
+def test_thousands_of_rows_that_are_all_but_alike(target):
+    backend, device = target
+    x, site = (
+        torch.full((6000, 3, 1, 1), 0.37),
+        Site(torch.zeros(3), torch.ones(3), None, None, None, 6000, 1e-5),
+    )
+    x[0] = 41.3
+    with mock.patch.object(plan, "backend_for", lambda _: backend):
+        found = blended(
+            x.to(device),
+            site._replace(origin=site.origin.to(device), variance=site.variance.to(device)),
+            None,
+        )
+    torch.testing.assert_close(found.moments.cpu(), plainly(x.double(), site, None).moments.float())

@@ -1,14 +1,23 @@
 """`benchmark` on a clock that the test sets, so that nothing here depends on speed."""
 
+from collections import UserDict
 from copy import deepcopy
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import mabn_fast
 from mabn_fast.nn import FusedBatchNorm2d, timing
+
+
+@dataclass
+class Result:
+    maps: torch.Tensor
+    count: torch.Tensor
 
 
 class Clocked(nn.Module):
@@ -23,9 +32,9 @@ class Clocked(nn.Module):
 
     def forward(self, images, needs_targets=False):
         if needs_targets and self.training:
-            raise ValueError("no targets")
+            raise AttributeError("no targets")
         Clocked.now += self.tick * (3 - isinstance(self.body[1], FusedBatchNorm2d)) * (1 + self.training)
-        return {"maps": self.last(self.body(images.mul_(2))), "count": torch.tensor(len(images))}
+        return Result(self.last(self.body(images.mul_(2))), torch.tensor(len(images)))
 
 
 @pytest.fixture(autouse=True)
@@ -52,9 +61,10 @@ def test_it_reports_both_modes_and_leaves_everything_as_it_was(is_frozen):
 
 def test_what_is_not_timed_says_why(monkeypatch):
     images = torch.randn(2, 3, 8, 8)
-    for example in (images, True), {"images": images, "needs_targets": True}:
+    for example in (images, True), UserDict(images=images, needs_targets=True):
         assert "no targets" in mabn_fast.benchmark(Clocked(), example).training
     monkeypatch.setattr(Clocked, "tick", 3)
     Clocked.now = 0
-    found = mabn_fast.benchmark(Clocked(), images)
+    prune.identity((model := mabn_fast.convert(Clocked())).body[0], "weight")
+    found = mabn_fast.benchmark(model, images)
     assert "too long" in found.training and "one turn" in str(found) and Clocked.now == 30

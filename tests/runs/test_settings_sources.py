@@ -62,8 +62,12 @@ def test_epochs_become_steps(trained, tmp_path):
     [("--method mabn-plus", 1), ("--method mabn-plus --micro-batch 3", 3), ("--method mabn", None)],
 )
 def test_only_mabn_plus_takes_own_data_one_domain_a_pass(trained, flags, domains):
-    for start in "--data a", "--data a --dataset rxrx1", f"--reuse-joint {trained('--method mabn')}":
+    for start in "--data a", f"--reuse-joint {trained('--method mabn')}":
         assert parse(f"{start} {flags}").micro_batch == domains
+
+
+def test_a_preset_takes_all_domains_in_one_pass():
+    assert parse("--data a --dataset rxrx1 --method mabn-plus").micro_batch is None
 
 
 @pytest.mark.parametrize("start", ["", "--data a", "--data a --dataset rxrx1"])

@@ -94,14 +94,16 @@ def test_unreadable_images_lose_no_other_row(trained, photos, capsys):
         assert float(row["confidence"]) == pytest.approx(float(clean["confidence"]), abs=2e-6)
 
 
-def test_only_one_batch_is_decoded_ahead(adapter, photos, monkeypatch):
+@pytest.mark.parametrize(("cores", "most"), [(1, [8, 16, 24]), (64, [16, 24, 24])])
+def test_one_batch_is_decoded_ahead_if_cores_are_idle(adapter, photos, monkeypatch, cores, most):
+    monkeypatch.setattr(predictions.os, "cpu_count", lambda: cores)
     read, decoded, seen = pictures.read_image, [], []
     monkeypatch.setattr(pictures, "read_image", lambda *args: decoded.append(1) or read(*args))
     group = predictions.SiteFiles(list(map(str, files_in(photos))) * 2, None)
     predictions.write_predictions(
         adapter, [group], photos / "p.csv", Journal(io.BytesIO()), advance=lambda _: seen.append(len(decoded))
     )
-    assert seen == [8, 16, 24]
+    assert len(seen) == 3 and all(map(int.__le__, seen, most))
 
 
 def test_names_stay_text_in_a_spreadsheet(adapter, trained, photos, monkeypatch):
