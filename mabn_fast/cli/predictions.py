@@ -19,6 +19,7 @@ from mabn_fast.engine import replacing
 from mabn_fast.errors import NoData, UnreadableImage, UserError
 from mabn_fast.serve import answers
 from mabn_fast.serve.adapter import Adapter, check_count
+from mabn_fast.serve.readers import Keep
 from mabn_fast.text import as_text, legible
 
 SUPPORT = 128  # for a model that brings no number of its own. More images take time, and add little
@@ -45,6 +46,7 @@ class SiteFiles(NamedTuple):
     site: Site | None
     name: str = ""
     lacking: tuple[str, str] = "", ""  # the advice and its reason, where adapting gave no site
+    decoded: Mapping[str, Tensor] = {}  # those that adapting has read already
 
     @property
     def record(self) -> dict[str, str]:
@@ -70,10 +72,11 @@ def adapt_to_files(
     method: str | None,
     skip: Skip = name_skipped,
     on_trial: bool = False,
+    keep: Keep | None = None,
 ) -> Site | None:
     """None if no file is readable."""
     count = adapter.served.support or SUPPORT if support is None else check_count("--support", support)
-    return adapter.adapt_to(files, count, method, skip, threaded=True, on_trial=on_trial)
+    return adapter.adapt_to(files, count, method, skip, threaded=True, on_trial=on_trial, keep=keep)
 
 
 def each_site(
@@ -90,14 +93,16 @@ def each_site(
     """
     advised, finished = Counter[str](), dict[str, Any]() if journal is None else journal
     for number, (name, files) in enumerate(sites):
-        step, site = f"site {number}", None
+        step, site, decoded = f"site {number}", None, dict[str, Tensor]()
         if step in finished:
             record = finished[step]
         else:  # quietly, as predicting names the unreadable
             site = (
                 checked[name]()
                 if name in checked
-                else adapt_to_files(adapter, files, support, method, lambda _: None)
+                else adapt_to_files(
+                    adapter, files, support, method, lambda _: None, keep=partial(_keep, decoded)
+                )
             )
             record = SiteFiles(files, site, name, _NO_SITE).record
         advised[
@@ -105,9 +110,14 @@ def each_site(
         ] += 1
         if word == "unusable":
             print(f"warning: {legible(name)}: {record['reason']}", file=sys.stderr)
-        yield SiteFiles(files, site, name, _NO_SITE)
+        yield SiteFiles(files, site, name, _NO_SITE, decoded)
         finished[step] = record
     print("Advice on the sites:", ", ".join(f"{n:,} {word}" for word, n in advised.items()), file=sys.stderr)
+
+
+def _keep(decoded: dict[str, Tensor], file: str, image: Tensor) -> None:
+    if len(decoded) < SUPPORT:  # whatever --support is, for the memory's sake
+        decoded[file] = image
 
 
 def write_predictions(
@@ -149,7 +159,8 @@ def each_row(
     for number, group in enumerate(groups):
         steps = {f"batch {number}.{n}": own for n, own in enumerate(batched(group.files, adapter.batch_size))}
         read = reading(
-            partial(read_batch, adapter), [own for step, own in steps.items() if step not in journal]
+            partial(read_batch, adapter, decoded=group.decoded),
+            [own for step, own in steps.items() if step not in journal],
         )
         for step, batch in steps.items():
             if step not in journal:
@@ -166,8 +177,14 @@ def each_row(
         raise UserError(f"No image could be read, so {out} was not written.")
 
 
-def read_batch(adapter: Adapter, files: list[str]) -> tuple[list[str], list[Tensor], list[str]]:
+def read_batch(
+    adapter: Adapter, files: list[str], decoded: Mapping[str, Tensor] = {}
+) -> tuple[list[str], list[Tensor], list[str]]:
     """The readable files, their images, and what is wrong with the others."""
     faults = list[UnreadableImage]()
-    read = list(readable(files, adapter.served.reader, faults.append, threaded=True))
+
+    def image_of(file: str) -> Tensor:
+        return decoded[file] if file in decoded else adapter.served.reader(file)
+
+    read = list(readable(files, image_of, faults.append, threaded=not all(map(decoded.__contains__, files))))
     return [file for file, _ in read], [image for _, image in read], [*map(str, faults)]

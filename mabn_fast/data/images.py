@@ -85,11 +85,12 @@ def _layers(source: Picture, channels: int, how: Decoding) -> list[Image.Image]:
             _check_channels(len(image.getbands()), channels)
             return [image]
         _check_channels(len(image.values), channels, image.advice)
-        gaps = image.no_data if how.fills_no_data else None
-        if gaps is not None and gaps.mean() > 0.5:
+        if how.filling is None or (gaps := image.no_data) is None:
+            return [*map(Image.fromarray, to_bytes(image, how))]
+        if gaps.mean() > 0.5:
             raise NoData(f"Can't adapt to the image {_name(source)}: most of it is no-data")
-        pixels = to_bytes(image, how)
-        return [Image.fromarray(plane) for plane in (pixels if gaps is None else mirrored(pixels, gaps))]
+        how.filling()
+        return [*map(Image.fromarray, mirrored(to_bytes(image, how), gaps))]
 
 
 def _check_channels(found: int, channels: int, advice: str = "") -> None:

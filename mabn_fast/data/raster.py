@@ -1,13 +1,14 @@
 """The numbers in an image, and the choices that make a picture of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
 ValueRange = tuple[float, float] | None  # the values of black and of white
+Filling = Callable[[], object] | None
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class Decoding:
     stack: str | None = None
     legacy: bool = False
     """For a run from before ranges were measured, whose model knows its images as they were read then."""
-    fills_no_data: bool = False
+    filling: Filling = None
+    """If given, no-data is filled with a mirror image of the rest, and this is then called."""
     dimmest: float | None = None
     """How much of the measured range the dimmest training image fills. With it, an image is refused if it
     looks to be of another depth. Training can't refuse single images, which may well be its dimmest."""

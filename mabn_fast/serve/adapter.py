@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, islice, repeat
 from numbers import Integral, Real
 from os import PathLike
@@ -32,7 +33,7 @@ from mabn_fast.serve.drawing import distinct, draw, shuffled
 from mabn_fast.serve.inputs import each_image
 from mabn_fast.serve.module import open_module
 from mabn_fast.serve.outputs import joined
-from mabn_fast.serve.readers import OneImage, Preprocess, for_files
+from mabn_fast.serve.readers import Keep, OneImage, Preprocess, for_files
 from mabn_fast.serve.served import Served
 
 Sites = Site | Sequence[Site | None] | None
@@ -125,13 +126,15 @@ class Adapter:
         skip: Skip,
         threaded: bool = False,
         on_trial: bool = False,
+        keep: Keep | None = None,
     ) -> Site | None:
         """To `count` of these, whatever their order. None if none is readable.
 
-        A site `on_trial` keeps its change whatever the advice, for labels to decide on.
+        A site `on_trial` keeps its change whatever the advice, for labels to decide on. `keep` gets each
+        image that a prediction would read the same.
         """
         served = self.served
-        if not (images := self._drawn(sources, count, skip, threaded)):
+        if not (images := self._drawn(sources, count, skip, threaded, keep)):
             return None
         support = Support(images, self.batch_size, served.prepare, self.reference)
         with served.borrowed() as subject:
@@ -140,11 +143,16 @@ class Adapter:
         return replace(site, change=site.change.to("cpu"), model=served.identity)
 
     def _drawn(
-        self, sources: Iterable[OneImage], count: int | None, skip: Skip, threaded: bool = False
+        self,
+        sources: Iterable[OneImage],
+        count: int | None,
+        skip: Skip,
+        threaded: bool = False,
+        keep: Keep | None = None,
     ) -> list[Tensor]:
         served = self.served
-        drawn = draw(sources, count, served.seed)
-        read = readable(drawn, served.reader.for_adapting, skip, threaded=threaded, most=count)
+        drawn, reader = draw(sources, count, served.seed), partial(served.reader.for_adapting, as_usual=keep)
+        read = readable(drawn, reader, skip, threaded=threaded, most=count)
         return shuffled((image for _, image in read), served.seed)
 
     def _adaptation(self, subject: Subject, method: str | None) -> Adaptation:

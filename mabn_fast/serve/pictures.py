@@ -11,7 +11,7 @@ from torch import Tensor
 from mabn_fast.data.depth import SLACK, to_bytes
 from mabn_fast.data.images import Picture, decoded, open_image, read_image
 from mabn_fast.data.preprocessing import Preprocessing, to_float
-from mabn_fast.data.raster import Decoding, Raster, is_mask
+from mabn_fast.data.raster import Decoding, Filling, Raster, is_mask
 from mabn_fast.data.readers import BandsOnDisk, resized
 from mabn_fast.errors import UnreadableImage, UserError
 from mabn_fast.serve.readers import OneImage, Reader, finite
@@ -35,19 +35,19 @@ class RunReader(Reader):
     def picture(self, source: OneImage) -> Image.Image:
         """Of other channels than a picture has, the first three, as the model sees them but stretched."""
         if self.takes_pictures and not (self.preprocessing.comes_normalised or isinstance(source, Tensor)):
-            how = replace(self._decoding(fills_no_data=False), resized_to=None)
+            how = replace(self._decoding(filling=None), resized_to=None)
             return open_image(as_picture(source, how), how=how)
         planes = self(source)[torch.arange(3).clamp(max=self.preprocessing.channels - 1)]
         planes = planes - planes.amin((1, 2), keepdim=True)
         planes = 255 * planes / planes.amax((1, 2), keepdim=True).clamp(min=1e-12)
         return Image.fromarray(planes.byte().permute(1, 2, 0).numpy())
 
-    def _decoding(self, fills_no_data: bool) -> Decoding:
+    def _decoding(self, filling: Filling) -> Decoding:
         own = self.preprocessing.decoding
-        return replace(own, value_range=self.value_range, stack=self.stack, fills_no_data=fills_no_data)
+        return replace(own, value_range=self.value_range, stack=self.stack, filling=filling)
 
-    def _read(self, source: OneImage, fills_no_data: bool) -> Tensor:
-        run, channels, how = self.preprocessing, self.preprocessing.channels, self._decoding(fills_no_data)
+    def _read(self, source: OneImage, filling: Filling) -> Tensor:
+        run, channels, how = self.preprocessing, self.preprocessing.channels, self._decoding(filling)
         if isinstance(source, Tensor):
             return resized(self._checked(source, how)[None], run.shape)[0].expand(channels, -1, -1)
         if not run.comes_normalised:

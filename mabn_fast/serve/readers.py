@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     import numpy as np
     from PIL import Image
 
+    from mabn_fast.data.raster import Filling
+
 OneImage: TypeAlias = "str | bytes | Image.Image | np.ndarray | Tensor"  # an array is [H, W] or [H, W, C]
+Keep = Callable[[Any, Tensor], object]  # takes a source and its image
 Preprocess = Callable[["Image.Image"], Tensor]
 
 
@@ -47,11 +50,18 @@ class Reader:
         raise NotImplementedError
 
     def __call__(self, source: OneImage) -> Tensor:
-        return self._read(source, fills_no_data=False)
+        return self._read(source, filling=None)
 
-    def for_adapting(self, source: OneImage) -> Tensor:
-        """With no-data replaced by a mirror image of the rest. Raises NoData if that is most of the image."""
-        return self._read(source, fills_no_data=True)
+    def for_adapting(self, source: OneImage, as_usual: Keep | None = None) -> Tensor:
+        """With no-data replaced by a mirror image of the rest. Raises NoData if that is most of the image.
+
+        An image with none is what a prediction reads too, so `as_usual` is told of it.
+        """
+        filled = list[bool]()
+        image = self._read(source, filling=lambda: filled.append(True))
+        if as_usual and not filled:
+            as_usual(source, image)
+        return image
 
     def picture(self, source: OneImage) -> Image.Image:
         """Whole and upright, for a person to look at."""
@@ -62,7 +72,7 @@ class Reader:
         width, height = self.picture(source).size
         return height, width
 
-    def _read(self, source: OneImage, fills_no_data: bool) -> Tensor:
+    def _read(self, source: OneImage, filling: Filling) -> Tensor:
         raise NotImplementedError
 
 
@@ -95,7 +105,7 @@ class ModelReader(Reader):
             return source.shape[-2], source.shape[-1]
         return super().size_of(source)
 
-    def _read(self, source: OneImage, fills_no_data: bool) -> Tensor:
+    def _read(self, source: OneImage, filling: Filling) -> Tensor:
         if isinstance(source, Tensor) and not self._is_pixels(source):
             return finite(source.detach().clone())  # a stream may reuse its buffer
         if self.preprocess is None:
@@ -103,7 +113,7 @@ class ModelReader(Reader):
                 "This adapter takes only tensors and arrays. For files and PIL images, "
                 "give it their preprocessing: Adapter(model, preprocess=...)."
             )
-        picture = self.picture(source, fills_no_data=fills_no_data, resized_to=self._resized_to)
+        picture = self.picture(source, filling=filling, resized_to=self._resized_to)
         try:
             image = self.preprocess(picture)
         except (TypeError, AttributeError) as error:

@@ -87,7 +87,9 @@ def test_work_and_memory_are_those_of_one_site_at_a_time(adapter, sites, tmp_pat
     reader, read, held = type(adapter.served.reader), [], []
     for name in "__call__", "for_adapting":
         call = getattr(reader, name)
-        monkeypatch.setattr(reader, name, lambda own, x, call=call: read.append(x) or call(own, x))
+        monkeypatch.setattr(
+            reader, name, lambda own, x, call=call, **how: read.append(x) or call(own, x, **how)
+        )
 
     def count_sites(_):
         held.append(len(held) in (1, 21) and sum(type(each) is Site for each in gc.get_objects()))
@@ -98,7 +100,7 @@ def test_work_and_memory_are_those_of_one_site_at_a_time(adapter, sites, tmp_pat
         predictions.write_predictions(adapter, groups, tmp_path / "p.csv", Journal(io.BytesIO()), count_sites)
         == 44
     )
-    assert len(read) == 2 * 44 and held[21] <= held[1]
+    assert len(read) == 44 and held[21] <= held[1]
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,13 @@ def test_a_pure_colour_is_not_no_data(reader):
     assert torch.equal(reader.for_adapting(marked(red, 0)(edge(0))), to_tensor(red))
 
 
+def test_only_an_image_with_no_gap_is_kept_for_predicting(reader):
+    kept, tile = [], marked(GROUND, 0)
+    for columns in 3, 0:
+        reader.for_adapting(tile(edge(columns)), lambda _, image: kept.append(image))
+    assert len(kept) == 1 and torch.equal(kept[0], reader(tile(edge(0))))
+
+
 @pytest.mark.parametrize("gaps", [np.tri(16, k=-3, dtype=bool), GROUND[..., 0] < 120, edge(15)])
 def test_a_gap_of_any_shape_is_filled_from_the_rest(gaps):
     places = np.arange(256).reshape(1, 16, 16)
