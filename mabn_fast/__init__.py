@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from mabn_fast import errors, functional, nn
     from mabn_fast.adaptation.logits import Task
+    from mabn_fast.adaptation.site import Site
     from mabn_fast.nn.affine import affine_call, affine_table
     from mabn_fast.nn.conversion import convert, revert
     from mabn_fast.nn.explanation import explain
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Adapter",
+    "Site",
     "affine_call",
     "affine_table",
     "benchmark",
@@ -35,6 +37,7 @@ _HOMES = {
     **dict.fromkeys(["affine_call", "affine_table"], "nn.affine"),
     **dict.fromkeys(["convert", "revert"], "nn.conversion"),
     **{"explain": "nn.explanation", "benchmark": "nn.timing", "Adapter": "serve.adapter"},
+    "Site": "adaptation.site",
 }
 
 IMPORTING_PROCESS = os.getpid()  # any other that sees this value is a fork
@@ -60,6 +63,11 @@ def load(
     whole frame, uncropped. `value_range` gives black and white in images of more than 8 bits, and `stack`
     how to read a stack. `task` is "classification", "multi-label" or "regression", for a hub model whose
     config doesn't say. `imports` names the modules of a run's own backbone or method.
+
+    Classes that share a name get their output's index, as in "crane (134)". A PEFT adapter in the model's
+    folder is applied, and needs `peft`. timm's hf-hub: and local-dir: may go before the name. Of a run, only
+    model.safetensors is needed. With `keep_shape`, the shorter side is the usual one, a model of a fixed size
+    gets the frame squeezed to that, and preprocessing that keeps the shape already stays as it is.
     """
     from mabn_fast.loading import open_model
     from mabn_fast.serve.adapter import Adapter

@@ -66,18 +66,13 @@ def gathered(folder):
     return found.assign(set=found.task.str.split("-").str[0])
 
 
-def report(folder):
-    rows, chosen = gathered(folder), []
-    print("| Left out | Chosen on the others | Its change there | As shipped |\n|---|---|--:|--:|")
+def chosen(folder):
+    """Each set's rows, under the candidate that is best on the others."""
+    rows, parts = gathered(folder), []
     for name, own in rows.groupby("set"):
         others = rows[rows.set != name].groupby("candidate", sort=False).apply(summary.mean)
-        best = others.idxmax()
-        chosen.append(own[own.candidate == best])
-        new = own[(own.site != summary.NO_SHIFT) & (own.way == "reference")]
-        changes = (summary.mean(new[new.candidate == each]) for each in (best, "as shipped"))
-        print(f"| {name} | {best} |", " | ".join(f"{each:+.1f}" for each in changes), "|")
-    groups = pd.concat(chosen).groupby(["kind", "way"], sort=False)
-    print(f"\n{summary.markdown([[*key, *summary.cells(own)] for key, own in groups])}")
+        parts.append(own[own.candidate == others.idxmax()])
+    return pd.concat(parts)
 
 
 def main():
@@ -92,7 +87,10 @@ def main():
             }
             if ways:
                 keep(scored(PROBLEMS[kind](options.data, options.cache), ways), folder)
-    report(options.out)
+    rows = chosen(options.out)
+    print(rows.groupby("set").candidate.first().to_string())
+    groups = rows.groupby(["kind", "way"], sort=False)
+    print(summary.markdown([[*key, *summary.cells(own)] for key, own in groups]))
 
 
 if __name__ == "__main__":

@@ -61,8 +61,8 @@ WAYS = {
 
 
 def suits(way, kind):
-    if kind == "augmented":  # a rival in itself
-        return way == "none"
+    if kind.endswith("augmented"):  # a rival in itself
+        return way == "none" or (way, kind) == ("reference", "shift-augmented")
     if way in ("neo", "tent") and kind in ("segmenter", "detr"):  # they are for classifiers
         return False
     if way == "tent":

@@ -15,7 +15,9 @@ COLUMNS = "Model", "Way", "Balanced", "Accuracy", "Change", "Natural", "Skewed",
 def results(folder, kind, way):
     """With each case's change from the unadapted model. That of "augmented" is the plain ResNet."""
     rows = pd.read_csv(folder / kind / f"{way}.csv", index_col=CASE)
-    plain = pd.read_csv(folder / ("resnet" if kind == "augmented" else kind) / "none.csv", index_col=CASE)
+    plain = pd.read_csv(
+        folder / ("resnet" if kind.endswith("augmented") else kind) / "none.csv", index_col=CASE
+    )
     return rows.assign(change=rows.balanced - plain.balanced).reset_index()
 
 

@@ -15,6 +15,10 @@ from mabn_fast.scoring.verdict import FEWEST, ROUND, change_of, verdict_of
 
 KINDS = "resnet", "mobile", "frozen", "folded", "vit", "convnext"
 DRAWS, LARGE, LOSS = 100, 10, 5  # of the images to label; points of accuracy
+COLUMNS = (
+    *("Labels a site", "Wrong verdicts", "Large changes found", "Interval holds"),
+    *("Gain: by advice", "By verdicts", "Large losses: by advice", "By verdicts"),
+)
 
 
 @torch.no_grad()
@@ -63,32 +67,22 @@ def draws(cases, rounds):
             }
 
 
-def row(name, cases, rounds=1):
-    own = pd.DataFrame(draws(cases, rounds))
-    cells = [
+def cells(cases, rounds=1):
+    own, ways = pd.DataFrame(draws(cases, rounds)), ("guard", "checked")
+    return [
         f"{own.labels.mean():.0f}",
         *(f"{own[each].astype(float).mean():.1%}" for each in ("wrong", "found", "held")),
+        *(f"{own[own.is_new].groupby('task')[way].mean().mean():+.1f}" for way in ways),
+        *(f"{(own[way] < -LOSS).mean():.1%}" for way in ways),
     ]
-    for way in "guard", "checked":
-        cells += [
-            f"{own[own.is_new].groupby('task')[way].mean().mean():+.1f}",
-            f"{(own[way] < -LOSS).mean():.1%}",
-        ]
-    return f"| {name} | {' | '.join(cells)} |"
 
 
 def main():
-    options, cases = parser_of(__doc__).parse_args(), {}
+    options = parser_of(__doc__).parse_args()
     for kind in KINDS:
         if not (path := options.out / kind / "outcomes.csv").exists():
             pd.DataFrame(outcomes(PROBLEMS[kind](options.data, options.cache))).to_csv(path, index=False)
-        cases[kind] = pd.read_csv(path)
-    print(
-        "| Model | Labels | Wrong | Large changes found | Interval holds | Guard | Loses | Checked | Loses |"
-    )
-    print(f"|---|{'--:|' * 8}", *(row(kind, own) for kind, own in cases.items()), sep="\n")
-    for rounds in 1, 2, 3:
-        print(row(f"all, in up to {rounds} rounds", pd.concat(cases.values()), rounds))
+        print(kind, dict(zip(COLUMNS, cells(pd.read_csv(path)), strict=True)))
 
 
 if __name__ == "__main__":

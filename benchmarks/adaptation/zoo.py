@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 from torchvision.transforms import v2
 
+from mabn_fast.data.episodes import EPISODE_NOISE, episodes
+
 STEPS, BATCH = 160, 32
 RESNET = "resnet18.tv_in1k"
 # By kind: timm's model, the side of its images, and its peak rate, which is None for a frozen backbone.
@@ -21,6 +23,7 @@ KINDS = {
     "convnext": ("convnext_atto.d2_in1k", 64, 3e-4),
     "folded": (RESNET, 64, 1e-3),
     "augmented": (RESNET, 64, 1e-3),
+    "shift-augmented": (RESNET, 64, 1e-3),
     "frozen-mobile": ("mobilenetv3_large_100.ra_in1k", 64, None),
     "frozen-efficient": ("efficientnet_b0.ra_in1k", 64, None),
 }
@@ -36,7 +39,7 @@ def trained(kind, task, data, cache):
     model = timm.create_model(name, not path.exists(), num_classes=int(labels.max()) + 1, **options)
     if not path.exists():
         if rate:
-            _fine_tune(model, images.pixels(side), labels, rate, colours=kind == "augmented")
+            _fine_tune(model, images.pixels(side), labels, rate, AUGMENTATIONS.get(kind, torch.clone))
         else:
             _fit_head(model.eval(), images.pixels(side), labels)
         torch.save(model.state_dict(), path)
@@ -45,12 +48,12 @@ def trained(kind, task, data, cache):
 
 
 @torch.enable_grad()
-def _fine_tune(model, images, labels, rate, colours):
+def _fine_tune(model, images, labels, rate, augmented):
     optimizer = torch.optim.AdamW(model.to(memory_format=torch.channels_last).parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=STEPS)
     for step in range(STEPS):
         chosen = torch.randint(len(images), (BATCH,))
-        batch = _recoloured(images[chosen]) if colours else images[chosen]
+        batch = augmented(images[chosen])
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(batch.flip([-1] * (step % 2))), labels[chosen]).backward()
         optimizer.step()
@@ -63,6 +66,14 @@ def _recoloured(images):
     ]
     jitter = v2.Compose([v2.ColorJitter(0.5, 0.5, 0.5, 0.5), v2.RandomGrayscale(0.1)])
     return (torch.stack([*map(jitter, (images * std + mean).clamp(0, 1))]) - mean) / std
+
+
+def _shifted(images):
+    """Each under one of the shifts that `fit` simulates."""
+    return episodes(images[:, None], torch.rand(len(images), EPISODE_NOISE), 0, 1.5).query
+
+
+AUGMENTATIONS = {"augmented": _recoloured, "shift-augmented": _shifted}
 
 
 @torch.no_grad()

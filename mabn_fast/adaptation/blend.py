@@ -16,11 +16,12 @@ from torch import Tensor
 
 from mabn_fast.adaptation.head import offset_of
 from mabn_fast.adaptation.layers import Layers
+from mabn_fast.adaptation.moments import Moments
 from mabn_fast.adaptation.patches import matching
 from mabn_fast.adaptation.protocol import Adaptation, Support
-from mabn_fast.adaptation.reference import moments_against
+from mabn_fast.adaptation.reference import Reference, moments_against
 from mabn_fast.adaptation.site import Change
-from mabn_fast.kernels.blend import Affine
+from mabn_fast.kernels.blend import Affine, Learned
 from mabn_fast.nn.norms import Norms, Pair
 
 
@@ -30,9 +31,7 @@ class Blend(Adaptation):
     def adapt(self, norms: Norms, support: Support) -> Change:
         """In one pass. Each layer sees the images as the layers before it have corrected them."""
         layers, reference, scores = Layers(norms), support.reference, list[Tensor]()
-        sites = {name: each for name in layers.body if (each := moments_against(reference, layers, name))}
-        depths = {name: place / max(len(sites) - 1, 1) for place, name in enumerate(sites)}
-
+        sites, depths = measured_layers(layers, reference)
         centres, is_one_pass = reference.centres if reference and sites else None, support.is_one_batch
 
         def rule(name: str, x: Tensor, affine: Affine) -> Pair | None:
@@ -44,7 +43,7 @@ class Blend(Adaptation):
             if name == layers.patches:  # its map has done all but the mean
                 site.add(x)
                 return _less(site.offset)
-            return site.blend(x, affine, depths[name])
+            return site.blend(x, affine, depths[name], self.correction(layers, name, depths[name]))
 
         with (
             layers.ruled_by(rule) as so_far,
@@ -58,6 +57,19 @@ class Blend(Adaptation):
         elif layers.head and scores and centres is not None:
             change.outputs[layers.head] = torch.stack(_less(offset_of(torch.cat(scores), centres)))
         return change
+
+    def correction(self, layers: Layers, name: str, depth: float) -> Learned | None:
+        """What meta-training adds at this layer."""
+        return None
+
+
+def measured_layers(
+    layers: Layers, reference: Reference | None, distinct: Tensor | None = None
+) -> tuple[dict[str, Moments], dict[str, float]]:
+    """Each one's empty moments, and its depth."""
+    known = {name: moments_against(reference, layers, name, distinct) for name in layers.body}
+    sites = {name: each for name, each in known.items() if each}
+    return sites, {name: place / max(len(sites) - 1, 1) for place, name in enumerate(sites)}
 
 
 def _less(offset: Tensor) -> Pair:

@@ -1,5 +1,12 @@
 """CoTTA (Wang et al., 2022): a student learns all weights from a mean teacher, which predicts. The teacher
-averages over augmentations while the source model is unsure, and a few weights return to the source's."""
+averages over augmentations while the source model is unsure, and a few weights return to the source's.
+
+As in the authors' code: Decay 0.999, and 32 views. Up to 100 classes, CIFAR's recipe: Adam at 1e-3, restoring
+1%. Above, ImageNet's: SGD at 0.01, restoring 0.1%, with a symmetric loss.
+
+Our own: The threshold is interpolated among the authors' for 10, 100 and 1,000 classes. Views change framing,
+brightness, contrast, saturation and noise, with no mirror, hue or blur.
+"""
 
 import math
 from collections.abc import Iterable

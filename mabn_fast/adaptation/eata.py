@@ -1,5 +1,12 @@
 """EATA (Niu et al., 2022): TENT on the samples that are confident and unlike those seen so far, with a
-Fisher penalty against forgetting."""
+Fisher penalty against forgetting.
+
+As in the authors' code: SGD at 2.5e-4. Entropy under 0.4 of the largest. A Fisher weight of 2,000, from 2,000
+source images.
+
+Our own: The similarity limit is `0.05 * sqrt(1000 / classes)`. The rate falls with small batches, as SAR's
+does. An adapter has no source images, and takes the Fisher from the first batch.
+"""
 
 import math
 from collections.abc import Iterable

@@ -32,6 +32,7 @@ class Layers:
     def __init__(self, norms: Norms) -> None:
         self.norms, modules = norms, dict(norms.model.named_modules())
         names = {module: name for name, module in modules.items()}
+        self.places = {names[norm.module]: i for i, norm in enumerate(norms)}
         self.stored = {names[norm.module]: norm for norm in norms if norm.stored}
         self.normed = self.stored or {names[n.module]: n for n in norms if isinstance(n.module, ON_MAPS)}
         *earlier, last = [n for n, each in modules.items() if isinstance(each, nn.Linear | _CONVOLUTION)] or [

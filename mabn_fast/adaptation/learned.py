@@ -9,18 +9,18 @@ show no shift.
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from mabn_fast.adaptation.blend import in_turn
+from mabn_fast.adaptation.blend import Blend, in_turn, measured_layers
+from mabn_fast.adaptation.layers import Layers
 from mabn_fast.adaptation.logits import Task
-from mabn_fast.adaptation.moments import Moments
 from mabn_fast.adaptation.precision import widened
-from mabn_fast.adaptation.protocol import Adaptation, Support
+from mabn_fast.adaptation.protocol import Support
+from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.site import Change
 from mabn_fast.adaptation.steps import GradientSteps, InnerLoss
 from mabn_fast.kernels.blend import FINDINGS, RANK, Affine, Learned
@@ -31,15 +31,16 @@ STEPPED_ON = 32  # of a site's images, or a whole batch if that is more
 MIXING_PACE = 0.3
 
 
-class LearnedAdaptation(nn.Module, Adaptation):
+class LearnedAdaptation(nn.Module, Blend):
     """It holds what is learned, and none of the model: each call takes the norms."""
 
-    includes_guard = True
     imitates = False
     """Whether it learns only to restore what the model computed before a shift. It then knows nothing of
     classes, which are the late layers' concern, and can't improve on a model that copes."""
     is_kept = True
-    """False if it did worse than no fit on held-out images. It is then never applied."""
+    """False if it didn't beat the blend on held-out images. It then adapts as the blend does."""
+    referenced = False
+    """It was learned against a reference. If not, its corrections suit only the stored statistics."""
 
     def __init__(
         self, norms: Norms, steps: int = 0, inner_loss: InnerLoss | None = None, rank: int = RANK
@@ -55,54 +56,59 @@ class LearnedAdaptation(nn.Module, Adaptation):
 
     @property
     def trained(self) -> bool:
-        return not self.imitates
+        return self.is_kept and not self.imitates
+
+    @property
+    def takes_reference(self) -> bool:  # type: ignore[override]
+        return not self.is_kept or (self.referenced and bool(self.corrections))
 
     def adapt(self, norms: Norms, support: Support) -> Change:
-        table = widened(self.blend(norms, support if self.corrections else []))
-        if self.steps:
-            images = next(iter(replace(support, batch_size=max(support.batch_size, STEPPED_ON))))
-            table = self.steps(norms, table[None], images, table.new_full((1,), len(images)))[0]
-        return Change(table)
+        if not self.is_kept:
+            return Blend().adapt(norms, support)
+        support = support if self.referenced else replace(support, reference=None)
+        blended = replace(support, answered=Support.answered) if self.steps else support
+        change = super().adapt(norms, blended) if self.corrections else Change(widened(norms.table()))
+        if not self.steps or change.table is None:
+            return change
+        images = next(iter(replace(support, batch_size=max(support.batch_size, STEPPED_ON))))
+        counts = change.table.new_full((1,), len(images))
+        # With no offset for the head: the steps may have corrected that too.
+        return Change(self.steps(norms, change.table[None], images, counts)[0])
+
+    def correction(self, layers: Layers, name: str, depth: float) -> Learned:
+        return self.corrections[str(layers.places[name])]((1 - depth) ** 2 if self.imitates else 1)
 
     def unsuited(self, norms: Norms, task: Task | None) -> str | None:
         return None if self.steps else super().unsuited(norms, task)
 
-    def forward(self, norms: Norms, images: Tensor, counts: Tensor) -> Tensor:
-        """[D, 2, channels], with fixed shapes and no host sync.
+    def forward(
+        self, norms: Norms, images: Tensor, counts: Tensor, reference: Reference | None = None
+    ) -> Tensor:
+        """For training: the tables [D, 2, channels] that `adapt` gives, with fixed shapes and no host sync.
 
         `images` are each domain's in turn. Domain d has `counts[d]` that differ, repeated to fill its share.
         """
-        tables = self.blend(norms, [images] if self.corrections else [], counts * len(counts) / len(images))
-        return self.steps(norms, tables, images, counts) if self.steps else tables
-
-    def blend(self, norms: Norms, batches: Iterable[Tensor], distinct: Tensor | None = None) -> Tensor:
-        """Each norm sees the images as the norms before it have corrected them.
-
-        With `distinct`, as in `Moments`, there is a table for each domain.
-        """
-        sites = {i: Moments(norm.stored, norm.eps, distinct) for i, norm in enumerate(norms) if norm.stored}
-        depths = {i: place / max(len(sites) - 1, 1) for place, i in enumerate(sites)}
-        affines, domains = [norm.affine for norm in norms], () if distinct is None else distinct.shape
+        layers, domains = Layers(norms), len(counts)
+        sites, depths = measured_layers(layers, reference, counts * domains / len(images))
+        names, affines = (
+            {layers.places[name]: name for name in sites if name in layers.stored},
+            [norm.affine for norm in norms],
+        )
+        domain_of = cache(lambda rows: in_turn(counts.new_empty(rows), domains))
 
         def columns(i: int, x: Tensor) -> Columns:
-            norm = norms[i]
-            if i not in sites or not x.numel():
+            norm, name = norms[i], names.get(i)
+            if name is None or not x.numel():
                 return Columns(*norm.affine)
-            learned = self.corrections[str(i)]((1 - depths[i]) ** 2 if self.imitates else 1)
-            affines[i] = sites[i].blend(x, Affine(*norm.affine, *norm.stored or ()), depths[i], learned)
+            affine, depth = Affine(*norm.affine, *norm.stored or ()), depths[name]
+            affines[i] = sites[name].blend(x, affine, depth, self.correction(layers, name, depth))
             return Columns(*affines[i], domain_of(len(x)))
 
-        @cache
-        def domain_of(rows: int) -> Tensor | None:
-            return None if distinct is None else in_turn(distinct.new_empty(rows), len(distinct))
-
-        with norms.lend(columns):
-            for images in batches:
-                outputs = norms.model(images)
-        is_final = not self.steps and all(site.batches < 2 for site in sites.values())
-        if is_final and isinstance(batches, Support) and batches.is_one_batch:
-            batches.answered(outputs)
-        return joined([[each.expand(*domains, -1) for each in affine] for affine in affines])
+        if names:
+            with norms.lend(columns):
+                norms.model(images)
+        tables = joined([[each.expand(domains, -1) for each in affine] for affine in affines])
+        return self.steps(norms, tables, images, counts) if self.steps else tables
 
 
 class Correction(nn.Module):

@@ -84,13 +84,15 @@ class Reference:
         return {PREFIX + key: tensor for key, tensor in named.items() if tensor is not None}
 
 
-def moments_against(reference: Reference | None, layers: Layers, name: str) -> Moments | None:
+def moments_against(
+    reference: Reference | None, layers: Layers, name: str, distinct: Tensor | None = None
+) -> Moments | None:
     """Empty ones, in the reference's units. Without a reference, a norm's stored statistics stand in."""
     if reference is None:
         stored = layers.stored[name].stored if name in layers.stored else None
-        return stored and Moments(stored, layers.eps(name))
+        return stored and Moments(stored, layers.eps(name), distinct)
     known = reference.layers.get(name)
-    return None if known is None else Moments(known.unbind(), layers.eps(name))
+    return None if known is None else Moments(known.unbind(), layers.eps(name), distinct)
 
 
 def _statistics(seen: dict[str, Moments], layers: Layers) -> Tensors:

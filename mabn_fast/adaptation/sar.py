@@ -1,4 +1,11 @@
-"""SAR (Niu et al., 2023): a sharpness-aware entropy step on confident samples, and a reset on collapse."""
+"""SAR (Niu et al., 2023): a sharpness-aware entropy step on confident samples, and a reset on collapse.
+
+As in the authors' code: SGD at 2.5e-4, and less in proportion under 32 images. A radius of 0.05, and EATA's
+limit on entropy. A reset keeps the average loss.
+
+Our own: The last quarter of the norms are frozen, which in ResNet-18 is the authors' `layer4`. The reset's
+0.2 is scaled by `log(classes) / log(1000)`. A batch with no confident image takes no step.
+"""
 
 import math
 

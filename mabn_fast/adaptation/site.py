@@ -60,11 +60,16 @@ NO_CHANGE = Change()
 
 @dataclass(frozen=True, eq=False)
 class Site:
+    """One place's adaptation, from `Adapter.adapt`. Its file has 8 bytes a channel, or for a ViT 2.4 MB."""
+
     change: Change = field(repr=False)
+    """@private"""
     support: int
     """The number of images that it was adapted from."""
     advice: Advice
+    """One of "use", "unneeded" and "unusable"."""
     reason: str
+    """For the advice, in a sentence."""
     method: str | None = None
     """The one that the user named, if any."""
     model: str = field(default="", repr=False)
@@ -80,10 +85,14 @@ class Site:
         return self.advice == "use" or self.method is not None
 
     def tried(self) -> Self:
-        """As it would be if it were found to help."""
+        """As it would be if it were found to help.
+
+        @private
+        """
         return replace(self, verdict="helps")
 
     @own_modes()
     def save(self, path: str | Path) -> None:
+        """As a .safetensors file, for `Adapter.load_site` and the commands."""
         metadata = {name: value for name, value in vars(self).items() if name != "change"}
         save_tensors(check_destination(path), self.change.tensors, "site", metadata)

@@ -124,7 +124,7 @@ def _say_what_to_label(review: Review, count: int) -> None:
             f"Fill in the label of {counted(count, 'image')} in {review.label_files[-1]}. They are numbered "
             f"in {review.folder / 'sheets'}. Use the names in classes.txt, or {label_files.OTHER} for any "
             "other class, and leave a label blank if you can't tell.\n"
-            f"Then run: mabn-fast check MODEL {review.folder}",
+            f"Then, with the same model, run: mabn-fast check MODEL {review.folder}",
             file=sys.stderr,
         )
 
@@ -151,12 +151,15 @@ def _conclude(review: Review, more: int) -> int:
     elif askable:
         print(f"--more would ask for further labels at {counted(len(askable), 'site')}.", file=sys.stderr)
     elif more:
-        print("No undecided site has a changed prediction left to ask for.", file=sys.stderr)
+        print(
+            "No undecided site has a changed prediction left to ask for, or enough of them to decide.",
+            file=sys.stderr,
+        )
     return 0
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:
-    heads = "site", "verdict", "applied", f"points,\n{LEVEL:.0%} range", "labelled\n/ changed"
+    heads = "site", "verdict", "applied", f"accuracy gained,\n{LEVEL:.0%} range", "labelled\n/ changed"
     table = Table(*heads, "by class:\ngained, lost")
     for row in rows:
         change = "" if row["change"] is None else f"{100 * row['change']:+.1f}"

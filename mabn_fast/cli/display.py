@@ -13,6 +13,8 @@ from mabn_fast.engine.progress import progress_bar
 from mabn_fast.runs.watcher import Watcher
 from mabn_fast.scoring.meanings import meaning
 
+_ADVICE = {"use": "adapted", "unneeded": "needed no adapting", "unusable": "couldn't be adapted safely"}
+
 
 class Display(Watcher):
     def __init__(self) -> None:
@@ -50,18 +52,22 @@ class Display(Watcher):
             metrics = [
                 m for m in dict.fromkeys([results["metric"], "accuracy"]) if m in next(iter(rows.values()))
             ]
-            table = Table(split, *metrics, "", title=results["method"], title_justify="left")
+            title = f"{results['method']}, on the {split} images"
+            table = Table("Model", *metrics, "In results.json", title=title, title_justify="left")
             for name, scores in rows.items():
-                cells = ["undefined" if scores[m] is None else f"{scores[m]:.4f}" for m in metrics]
-                table.add_row(name, *cells, meaning(name))
+                table.add_row(meaning(name), *(_figure(m, scores[m]) for m in metrics), name)
             self._console.print(table)
             if advice := Counter(details.get("advice", {}).values()):
                 self.say(
-                    f"Advice on the domains: {', '.join(f'{n:,} {word}' for word, n in advice.items())}."
+                    f"Behind the guard, of the domains: {', '.join(f'{n:,} {_ADVICE[word]}' for word, n in advice.items())}."
                 )
             if details["step_size"] is not None:
-                self.say(f"Adaptation step: {details['step_size']:.2e} of the adapted parameters' norm.")
+                self.say(f"Adapting moved the adapted weights by {details['step_size']:.2g} of their size.")
         if harm := results.get("adapting_hurt"):
             self.say(harm)
         if results["sees_test_batch"]:
             self.say("This method adapts on the very images that it predicts.")
+
+
+def _figure(metric: str, value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.1%}" if metric == "accuracy" else f"{value:.4f}"

@@ -34,6 +34,7 @@ COLUMNS = (
     "runner_up_confidence",
     *SITE_COLUMNS[2:],
 )
+_KEPT_BYTES = 2**27  # of decoded images: 222 photos of 224 px
 _NO_SITE = "unusable", "It has no image to adapt to."
 
 Advance = Callable[[int], None]
@@ -116,7 +117,7 @@ def each_site(
 
 
 def _keep(decoded: dict[str, Tensor], file: str, image: Tensor) -> None:
-    if len(decoded) < SUPPORT:  # whatever --support is, for the memory's sake
+    if (len(decoded) + 1) * image.nbytes <= _KEPT_BYTES:
         decoded[file] = image
 
 

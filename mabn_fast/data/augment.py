@@ -15,7 +15,6 @@ from mabn_fast.data.preprocessing import Preprocessing, per_channel
 # How many uniform numbers each augmentation consumes for an image.
 CROP_NOISE = 6
 JITTER_NOISE = 6
-STYLE_NOISE = 4
 
 _LUMA = (0.299, 0.587, 0.114)
 _OVERHANG = 0.08  # how far a crop may slide past the edge, in half-widths: even a full crop shifts
@@ -52,18 +51,6 @@ def jitter(images: Tensor, noise: Tensor) -> Tensor:
     images = _mix_channels(images, saturation, 0.1 * hue)
     level = _grey(images.mean(dim=(2, 3), keepdim=True))
     return images.lerp_(level, -0.4 * contrast).mul_(1 + 0.4 * brightness).clamp_(0, 1)
-
-
-def restyle(images: Tensor, noise: Tensor, strength: float) -> Tensor:
-    """Another camera's framing. It depends on the noise alone, never on the content."""
-    scale = strength * noise[:, :1, None, None]  # real shifts range from none to severe, so these do too
-    zoom, stretch, slant = (scale * _signed(noise[:, 1:, None, None])).unbind(1)
-    x, y = _pixel_centres(images, 3)[None, None, :], _pixel_centres(images, 2)[None, :, None]
-    x, y = (
-        (x + 0.3 * slant * y) * torch.exp(0.4 * zoom + 0.15 * stretch),
-        y * torch.exp(0.4 * zoom - 0.15 * stretch),
-    )
-    return _resample(images, x, y)
 
 
 def _resample(images: Tensor, x: Tensor, y: Tensor) -> Tensor:

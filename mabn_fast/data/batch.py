@@ -15,8 +15,7 @@ from mabn_fast.data.preprocessing import Preprocessing, normalise, to_float
 # Each use has its own columns of an image's noise, so no two are correlated. Moving or adding a column
 # changes every seed's results, so a new use should take free ones.
 _NOISE = {
-    "style": augment.STYLE_NOISE,
-    "free for a style": 11,
+    "free": 15,
     "crop": augment.CROP_NOISE,
     "strong crop": augment.CROP_NOISE,
     "free for a crop": augment.CROP_NOISE,
@@ -27,10 +26,7 @@ _NOISE = {
 
 
 def draw_noise(rng: np.random.Generator, groups: int, size: int) -> Tensor:
-    noise = rng.random((groups, size, sum(_NOISE.values())), dtype=np.float32)
-    # Every image carries its group's style, so the style survives any slicing of the group.
-    noise[:, :, : _NOISE["style"]] = noise[:, :1, : _NOISE["style"]]
-    return torch.from_numpy(noise)
+    return torch.from_numpy(rng.random((groups, size, sum(_NOISE.values())), dtype=np.float32))
 
 
 class Batch:
@@ -96,18 +92,11 @@ class Batch:
         slices = ({name: t[g : g + 1] for name, t in self.tensors.items()} for g in range(self.groups))
         return [Batch(tensors, self.preprocessing) for tensors in slices]
 
-    def as_episodes(self, support: int, strength: float, reframe: float = 0.0) -> Episodes:
+    def as_episodes(self, support: int, strength: float) -> Episodes:
         """Each group under one simulated shift, with a support set of any size up to `support`."""
         noise = self.uniform(EPISODE_NOISE)[:: self.size]
         first, counts, rest = episodes(self.tensors["images"], noise, support, strength)
-
-        def framed(pixels: Tensor) -> Tensor:
-            if reframe:
-                style = self._noise("style").unflatten(0, (self.groups, -1))[:, : len(pixels) // self.groups]
-                pixels = augment.restyle(pixels, style.flatten(0, 1), reframe)
-            return normalise(pixels, self.preprocessing)
-
-        return Episodes(framed(first), counts, framed(rest))
+        return Episodes(normalise(first, self.preprocessing), counts, normalise(rest, self.preprocessing))
 
     def uniform(self, count: int) -> Tensor:
         """[groups * size, count] numbers in [0, 1) that no augmentation uses. The same at every call."""

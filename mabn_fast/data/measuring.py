@@ -1,4 +1,16 @@
-"""Black and white for data of more than 8 bits that doesn't declare them."""
+"""Black and white for data of more than 8 bits that doesn't declare them.
+
+Images of other bits than a run's are an error that asks for --value-range:
+
+- In every command: most of an image lies beyond the range.
+
+- In `adapt`, `predict` and `score`: a tenth of an image lies beyond twice the range. Or it fills at most a
+  sixteenth of the range, as 12 bits do of 16, and at most half as much as the dimmest image that was
+  measured. A blank image is read.
+
+- In `train`: all of up to 20 images of a domain glare in that way, or fill at most a sixteenth of the range
+  and an eighth as much as the bright images. A domain of under 3 images is not judged.
+"""
 
 import math
 import statistics

@@ -1,7 +1,7 @@
 """From each image's moments at one layer to each domain's gamma and beta.
 
 In plain PyTorch, it is the oracle for csrc/common/blend.h, and serves any back end without that kernel.
-docs/adaptation.md gives the reasons for the blend, and docs/mabn-plus.md those for the correction.
+docs/adaptation.md gives the reasons for the blend, and docs/meta-training.md the correction.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""ARM-LL (Zhang et al., 2021): one SGD step on all weights, on a learned loss that needs no labels."""
+"""ARM-LL (Zhang et al., 2021): one SGD step on all weights, on a learned loss that needs no labels.
+
+A test chunk is normalised by its own statistics, as in training. With stored ones, the step brings accuracy
+down to chance.
+"""
 
 import torch
 from torch import Tensor, nn

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from mabn_fast.adaptation.logits import Task
 from mabn_fast.adaptation.protocol import Adaptation
+from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.site import Change
 from mabn_fast.adaptation.subject import Subject
 from mabn_fast.data import Batch, Draw, Preprocessing
@@ -61,6 +62,7 @@ class Method(nn.Module):
         self.network, self.task, self.options = network, task, options
         if self.overrides("meta_parts"):
             self.learned = self.meta_parts()
+        self.reference: Reference | None = None  # the joint model's, for a meta stage that adapts by it
         self.add_up: Callable[[Tensor], None] = _alone  # sums in place over a job's processes
 
     # The recipe

@@ -1,5 +1,11 @@
 """D-SAM (D'Innocente and Caputo, 2018): each source domain has a module that aggregates the outputs of the
-shared backbone's blocks and classifies. An unseen domain averages the modules."""
+shared backbone's blocks and classifies. An unseen domain averages the modules.
+
+As in the authors' code: Nodes of dropout, a 1x1 convolution and ReLU, twice as wide as their blocks. Logits
+are averaged.
+
+Our own: Validation averages all modules, where the authors leave out the domain's own.
+"""
 
 from dataclasses import dataclass
 

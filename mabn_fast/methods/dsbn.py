@@ -1,4 +1,7 @@
-"""DSBN (Chang et al., 2019): a whole batch norm for each source domain. Unseen ones average them."""
+"""DSBN (Chang et al., 2019): a whole batch norm for each source domain. Unseen ones average them.
+
+The branches' logits are averaged, and their stored variances are biased.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

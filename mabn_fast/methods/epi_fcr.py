@@ -2,6 +2,11 @@
 
 Its features meet another domain's classifier (F) and a random one (R), and its classifier meets another
 domain's features (C).
+
+As in the authors' code: Weights 2, 0.05 and 0.1, after a warm-up of a sixth of the steps.
+
+Our own: Every expert meets another's domain at each step, where the code draws one pair. Batch norm trains,
+as in the other methods.
 """
 
 from copy import deepcopy

@@ -1,5 +1,11 @@
 """IBN-a (Pan et al., 2018): instance norm on half of the channels of each block's first norm, in all but the
-last stage."""
+last stage.
+
+As in the authors' code: IBN-a.
+
+Our own: `--weights` are a batch norm model's, where the authors pretrain with IBN. Stored variances are
+biased.
+"""
 
 import torch
 

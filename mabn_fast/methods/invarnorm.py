@@ -3,6 +3,23 @@
 Eq. 4, with encoder phi, shared gamma and beta omega, and each domain's own omega_d:
 
     min over phi, omega   max over omega_d   R(phi, omega) + lambda * (R(phi, omega) - R(phi, omega_d))
+
+Where the paper is silent, we chose:
+
+- Penalty weight: 1.
+
+- Fine-tuning: one step on the domains' own gamma and beta for each step of the encoder.
+
+- A domain's own gamma and beta: an offset from the shared ones, so a domain that is seldom drawn keeps up.
+
+- Batches: each phase draws its own, from up to 4 domains, and averages over them.
+
+- Optimiser: one for all three phases; weight decay applies in the first alone.
+
+- Stored statistics: the moving average of the domains' means and biased variances, from the penalty's shared
+  pass, which is the one that predicts.
+
+- + IN: each layer learns one mix of batch and instance statistics. With `erm`, this is BN + IN.
 """
 
 from dataclasses import dataclass

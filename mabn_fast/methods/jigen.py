@@ -1,4 +1,10 @@
-"""JiGen (Carlucci et al., 2019): a second head names the order of an image's nine shuffled tiles."""
+"""JiGen (Carlucci et al., 2019): a second head names the order of an image's nine shuffled tiles.
+
+As in the authors' code: 30 puzzles, a weight of 0.7, and 90% of the images whole.
+
+Our own: Only whole images train the classifier, which is an option there. Tiles get no augmentation of their
+own.
+"""
 
 from dataclasses import dataclass
 

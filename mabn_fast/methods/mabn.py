@@ -13,6 +13,7 @@ from mabn_fast import convert
 from mabn_fast.data import Batch
 from mabn_fast.engine import Stage, Tensors, Update
 from mabn_fast.engine.stage import Schedule
+from mabn_fast.errors import UserError
 from mabn_fast.methods.base import Method, Problem, group_means
 from mabn_fast.methods.options import MamlOptions
 from mabn_fast.methods.own_adaptation import OwnAdaptation
@@ -32,9 +33,9 @@ class MabnOptions(MamlOptions):
     schedule: Schedule = "plateau"
     inner_steps: int = option(1, "Gradient steps in one adaptation.", "test", between(1, 1000))
     first_order: bool = option(False, "Drop the second-order term of the meta-gradient.", "meta")
-    scope: Literal["affine", "bn", "all", "last-block"] = option(
+    scope: Literal["affine", "bn", "all", "last-block", "last-norm"] = option(
         "affine",
-        "Adapt gamma and beta; those and the statistics; every weight; or a ViT's last block.",
+        "Adapt gamma and beta; those and the statistics; every weight; a ViT's last block; or the last norm.",
         "meta",
     )
     auxiliary: Literal["byol", "rotation", "mae"] = option("byol", "The self-supervised task.", "head shape")
@@ -55,6 +56,10 @@ class MabnOptions(MamlOptions):
         "After the joint stage, BYOL's targets come from the frozen average or from the model itself.",
         "both stages",
     )
+    predictor: bool = option(True, "BYOL keeps its predictor after the joint stage.", "meta")
+    learned_head: bool = option(
+        False, "The meta stage trains the self-supervised head to give a better step.", "meta"
+    )
 
 
 class Mabn(Method):
@@ -64,6 +69,13 @@ class Mabn(Method):
         super().__init__(network, task, options)
         self.auxiliary = convert(_auxiliary(network, options))
         self.scope: Scope = SCOPES[options.scope](_Branches(network, self.auxiliary, task))
+
+    @classmethod
+    def check(cls, options: MabnOptions) -> None:
+        if options.learned_head and options.first_order:
+            raise UserError("--learned-head learns by the second order, which --first-order drops.")
+        if not options.predictor and options.auxiliary != "byol":
+            raise UserError("--no-predictor is for --auxiliary byol.")
 
     def joint_loss(self, batch: Batch) -> Tensor:
         features, self_supervised = self.auxiliary(self.network.backbone, batch)
@@ -75,7 +87,8 @@ class Mabn(Method):
         start = self.scope.start(episodes.groups)
         adapted, carry = self._inner_loop(start, support, second_order=not self.options.first_order)
         adapted = carry(adapted)
-        if len(parts := self.query_parts(query)) == 1:
+        # Linearised, the query's loss reaches a learned head only through the step, as is meant.
+        if len(parts := self.query_parts(query)) == 1 and not self.options.learned_head:
             return self._query_loss(adapted, query) / query.size  # Eq. 4
         losses = [_linearised(partial(self._query_loss, query=part), adapted) for part in parts]
         return torch.stack(losses).sum() / query.size
@@ -138,7 +151,9 @@ class Mabn(Method):
         return [joint, head_stage(self, self.auxiliary, self.options.head_steps), meta]
 
     def meta_updates(self) -> list[Update]:
-        return [self.meta_update(self.meta_loss, self.scope.parameters(), self.options.meta_lr)]
+        head = self.auxiliary.head.parameters() if self.options.learned_head else ()
+        trained = dict.fromkeys([*self.scope.parameters(), *head])
+        return [self.meta_update(self.meta_loss, trained, self.options.meta_lr)]
 
     def _follow(self) -> None:
         self.auxiliary.follow(self.network.backbone)
@@ -189,4 +204,4 @@ def _auxiliary(network: Network, options: MabnOptions) -> Auxiliary:
     if options.auxiliary == "mae":
         return MaskedAutoencoder(network.backbone, options.head_output)
     widths = network.width, options.head_hidden, options.head_output
-    return Byol(network.backbone, *widths, options.ema, options.byol_target == "own")
+    return Byol(network.backbone, *widths, options.ema, options.byol_target == "own", options.predictor)

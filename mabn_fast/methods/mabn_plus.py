@@ -13,10 +13,9 @@ from mabn_fast.adaptation.meta import MetaObjective, meta_update
 from mabn_fast.data import Batch
 from mabn_fast.data.episodes import SKEWED
 from mabn_fast.engine import Stage, Update
-from mabn_fast.errors import UserError
 from mabn_fast.methods.base import Method
 from mabn_fast.methods.options import MetaOptions
-from mabn_fast.options import between, option
+from mabn_fast.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +25,9 @@ class MabnPlusOptions(MetaOptions):
     restyle: float = option(
         1.5, "Strength of the simulated shift in each episode; 0 for none.", "meta", risk="overflow"
     )
-    reframe: float = option(0.0, "The same for a simulated zoom and slant.", "meta", between(0, 10))
-    gradient_steps: int = option(0, "Label-free steps after the blend.", "meta", between(0, 100))
+    # With no flag, as neither gained anything: a stored run may have them.
+    reframe: float = option(0.0, "", "meta")
+    gradient_steps: int = option(0, "", "meta")
     blend_lr: float = option(0.1, "Scales the rate of the meta stage.", "meta", risk="overflow")
 
 
@@ -36,8 +36,6 @@ class MabnPlus(Method):
     needs = ("batch norm",)
 
     def meta_parts(self) -> LearnedAdaptation:
-        if self.options.gradient_steps and self.task.classes < 2:
-            raise UserError("--gradient-steps lowers the entropy of classes, so it doesn't suit regression.")
         return LearnedAdaptation(self.norms, self.options.gradient_steps)
 
     def adaptation(self) -> LearnedAdaptation:
@@ -45,9 +43,9 @@ class MabnPlus(Method):
 
     def meta_loss(self, groups: Batch) -> Tensor:
         options = self.options
-        episodes = groups.as_episodes(options.support, options.restyle, options.reframe)
+        episodes = groups.as_episodes(options.support, options.restyle)
         labels = groups.split(options.support)[1].labels
-        return MetaObjective(self.learned, self.norms, self.task.losses)(*episodes, labels)
+        return MetaObjective(self.learned, self.norms, self.task.losses, self.reference)(*episodes, labels)
 
     def meta_updates(self) -> list[Update]:
         scale = self.options.blend_lr / MabnPlusOptions.blend_lr
@@ -55,5 +53,5 @@ class MabnPlus(Method):
         return [replace(update, draw=replace(self.episodes, skewed=SKEWED if self.task.classes else 0))]
 
     def meta_stage(self) -> Stage:
-        """It keeps its last step: validation images from source domains would reward not adapting."""
+        """It keeps its last step, which runs/meta_check.py then compares with the blend."""
         return replace(super().meta_stage(), schedule="cosine", keeps_best=False)

@@ -1,5 +1,12 @@
 """MASF (Dou et al., 2019): after a step on some source domains, the classes should be confused alike in
-another (the global loss), and cluster whatever their domain (the local loss)."""
+another (the global loss), and cluster whatever their domain (the local loss).
+
+As in the authors' code: A first-order step, clipped to 2, at the outer rate. Temperature 2. Semi-hard
+triplets with margin 10 and weight 0.005. The metric network's Adam runs at 1e-5.
+
+Our own: One optimiser step on the sum of the losses, where the code takes one for each and clips the second.
+Under SGD, the metric network has the common rate. `--penalty` scales both further losses.
+"""
 
 import torch
 import torch.nn.functional as F

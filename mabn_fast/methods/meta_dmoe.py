@@ -2,6 +2,12 @@
 
 The student, the experts and their aggregator are trained in turn, and then the student and the aggregator
 are meta-trained through the distillation step.
+
+As in the authors' code: One transformer layer of 16 heads, without the episode's own expert. One SGD step on
+all of the student's features, differentiated through. Each benchmark's settings.
+
+Our own: The experts, and then the aggregator, train for `--joint-steps` over the number of experts, at
+`--joint-lr`. The outer loss sums over `--meta-batch` domains, whose images are not augmented.
 """
 
 import math

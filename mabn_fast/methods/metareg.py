@@ -1,5 +1,9 @@
 """MetaReg (Balaji et al., 2018): learn an L1 penalty on the classifier under which steps on one source
-domain suit another. Then train afresh with it."""
+domain suit another. Then train afresh with it.
+
+Our own: The penalty starts at 0, and stays at 0 or above. Three inner steps at 0.01, and SGD at 0.01 on the
+penalty. Each of the two stages takes `--joint-steps`.
+"""
 
 from copy import deepcopy
 

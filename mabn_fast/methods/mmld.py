@@ -1,5 +1,12 @@
 """MMLD (Matsuura and Harada, 2020): find pseudo-domains by clustering the images' styles, and hide them from
-an adversary. An entropy loss keeps the classes apart meanwhile. It reads no domain labels."""
+an adversary. An entropy loss keeps the classes apart meanwhile. It reads no domain labels.
+
+As in the authors' code: Styles are the means and deviations of the first two stages. Both further losses rise
+to weight 1 along DANN's ramp. The adversary weighs a cluster by its inverse size.
+
+Our own: Online k-means at every step, with decay 0.9 and no PCA, where the authors cluster the whole set each
+epoch. An all but empty cluster is given a new image.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -1,5 +1,12 @@
 """PAIR (Chen et al., 2023): after plain training, descend the risk, IRMv1 and V-REx together, with each
-step's weights from the linear programme of Exact Pareto Optimal search (Mahapatra and Rajan, 2020)."""
+step's weights from the linear programme of Exact Pareto Optimal search (Mahapatra and Rajan, 2020).
+
+As in the authors' code: Exact Pareto Optimal search on all weights. A preference of 1e-12, 0.01 and 0.99. A
+negative IRMv1 is multiplied by -0.01.
+
+Our own: It is the meta stage: SGD with momentum, on `--support` plus `--query` images a domain, all
+normalised together. The programme is solved on the device, corner by corner.
+"""
 
 from dataclasses import dataclass
 

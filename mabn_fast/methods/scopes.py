@@ -111,9 +111,16 @@ def last_block(model: Any) -> Weights:
     return Weights(model, (f"{blocks[-1]}.",))
 
 
+def last_norm(model: Any) -> Weights:
+    last = Affine(model).parameters()[2 * len(Norms.fused(model.network)) - 1]
+    name = next(name for name, each in model.named_parameters() if each is last)
+    return Weights(model, (name.removesuffix("bias"),))
+
+
 SCOPES: dict[str, Callable[[Any], Scope]] = {
     "affine": Affine,
     "bn": WholeNorm,
     "all": lambda model: Weights(model, ("",)),
     "last-block": last_block,
+    "last-norm": last_norm,
 }

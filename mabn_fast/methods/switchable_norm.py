@@ -1,4 +1,9 @@
-"""Switchable norm (Luo et al., 2019): each layer learns a mix of instance, layer and batch statistics."""
+"""Switchable norm (Luo et al., 2019): each layer learns a mix of instance, layer and batch statistics.
+
+As in the authors' code: Equal shares at first, and separate ones for mean and variance.
+
+Our own: `--weights` are a batch norm model's. Stored variances are biased.
+"""
 
 import torch
 from torch import nn

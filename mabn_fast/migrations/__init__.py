@@ -18,6 +18,7 @@ ADDED_SETTINGS: Stored = {
     **{"preference": (1e-12, 1e-2, 0.99), "experts": 4, "whole_images": 0.9, "clusters": 3},
     **{"online_lr": None, "fisher_weight": 2000.0, "augment_below": None},
     **{"inner_limit": 0.0, "aggregator_share": 1 / 30, "node_dropout": 0.5},
+    **{"predictor": True, "learned_head": False},
 }
 
 
@@ -45,4 +46,4 @@ def site(stored: Stored) -> Stored:
 
 
 def fit(stored: Stored) -> Stored:
-    return {"imitates": False, "kept": True} | stored
+    return {"imitates": False, "kept": True, "referenced": False} | stored

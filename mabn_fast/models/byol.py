@@ -13,12 +13,19 @@ class Byol(Auxiliary):
     copies = 2
 
     def __init__(
-        self, backbone: nn.Module, width: int, hidden: int, output: int, decay: float, own_target: bool
+        self,
+        backbone: nn.Module,
+        width: int,
+        hidden: int,
+        output: int,
+        decay: float,
+        own_target: bool,
+        predicts: bool,
     ) -> None:
         super().__init__()
         self.head = nn.Sequential(_mlp(width, hidden, output), _mlp(output, hidden, output))
         self.target = deepcopy(nn.Sequential(backbone, self.projector)).requires_grad_(False)
-        self.decay, self.own_target = decay, own_target
+        self.decay, self.own_target, self.predicts = decay, own_target, predicts
 
     @property
     def projector(self) -> nn.Module:
@@ -35,7 +42,9 @@ class Byol(Auxiliary):
         else:
             with torch.no_grad():
                 targets = self.target(views)
-        predictions = self.head.get_submodule("1")(projections)
+        predictions = self.head.get_submodule("1")(projections)  # even if unused, as its norm is measured
+        if not (self.predicts or self.training):  # it leaves an error that averages zero: a gradient of noise
+            predictions = projections
         count = len(views) // 2
         distances = 2 - 2 * F.cosine_similarity(predictions, targets.roll(count, 0))
         return features[:count], distances.view(2, count).sum(0)

@@ -28,6 +28,11 @@ def affine_call(model: nn.Module, tables: Tensor, domain: Tensor, *args: Any, **
 
     `tables` is [D, 2, channels]. A layer in training mode normalises each domain by that domain's own
     batch statistics, and leaves its running statistics as they are.
+
+    Layers with `affine=False`, `FrozenBatchNorm2d` and unconverted layers have no columns. With several
+    domains, every fused layer must see the images along its first axis. While the call lasts the model
+    refuses other threads, so give each its own `convert(model)`. Put any activation checkpoint around the
+    call.
     """
     norms, domain = _with_columns(model), domain.to(tables.device)
     bare = Norms(model, lambda module: isinstance(module, FusedBatchNorm) and module.weight is None)

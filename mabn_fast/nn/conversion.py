@@ -34,6 +34,42 @@ def convert(model: Model, *, fast_convolutions: bool = True) -> Model:
     """The same model on fused layers. It shares `model`'s parameters and buffers, and `model` still works.
 
     `fast_convolutions=False` leaves every convolution to torch. `explain` tells what was fused.
+
+    Every layer keeps its class. A container becomes a subclass of the same name, which runs its layers as
+    chains. In an `nn.Sequential` they are found at each call, and in other modules in the source of their
+    methods, which are recompiled. Nothing is traced. A chain goes on through branches, through stochastic
+    depth while it drops nothing, and out of a module that returns the norm's result. It ends at dropout.
+
+    A frozen convolution saves no input, and a max pool only narrow indices. `SyncBatchNorm`, lazy and
+    parametrised layers and other subclasses are unchanged, so run a lazy model once first. A layer is simply
+    called, with the same result, in these cases:
+
+    - The layer, its activation, or a module between or around them has a hook, a `forward` of its own or a
+      patched class, or was replaced by another kind.
+
+    - A convolution has `padding="same"`, or pads with anything but zeros.
+
+    - A norm's shortcut holds anything but convolutions, linear layers, pools and batch norms.
+
+    - A norm's residual broadcasts, or has another dtype.
+
+    - The layer isn't called as `self.name(x)`, or a norm's activation is in a method that it is passed to.
+
+    - Some `forward` in the model tests for the container's exact class, as in `type(m) is nn.Sequential`. The
+      container then keeps it.
+
+    - The method is decorated, is reached through `super()`, or has no source file.
+
+    Training, loading weights, `.to()` and assigning another tensor act on both models, but deleting one does
+    not. Each has its own `train()` mode, children, later hooks, pruning and parametrisations, though making
+    one of those permanent, as `prune.remove` does, may write to the shared weight. Hooks from before the
+    conversion run in both, and their handles remove them from both. Attributes and closures that lead to the
+    model's modules, through any depth of objects and collections, lead to the new ones, as do a hook's fields
+    while it runs there. Other attribute values, such as lists, are shared. The rest of your program is left
+    alone, so a global variable or a trainer that holds the original still holds it.
+
+    `del model` frees the norms' tensors at the next garbage collection. `resize_` raises if it would grow a
+    CPU gradient of 1 MB or more, or such a result that was detached, so clone that first.
     """
     fused = _stock_twin(model)
     modules = open_modules(fused)

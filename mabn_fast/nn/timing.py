@@ -56,6 +56,10 @@ def benchmark(model: nn.Module, example: Any, *, seconds: float = 20) -> Benchma
 
     It works on a copy, and takes about `seconds`, or two calls of each side if those take longer. Training is
     a forward and a backward pass, of the parameters that require gradients or else of them all.
+
+    The result has `inference` and `training`, each with `stock` and `converted` in seconds and their `gain`,
+    and `unfused`. `training` is a sentence instead if it would take too long, or if the stock model doesn't
+    train on the example.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")

@@ -1,4 +1,4 @@
-"""A picture of images beside their masks or boxes, before and after adapting."""
+"""Pictures of images with their masks, boxes or classes, before and after adapting."""
 
 import colorsys
 import io
@@ -36,6 +36,30 @@ def strip(picture: Image.Image, answers: Sequence[Any], names: Sequence[str], le
             )
         page.paste(panel, (left := place * (small.width + _GAP), _TITLE))
         ImageDraw.Draw(page).text((left + 2, 2), title, "black", ImageFont.load_default(0.7 * _TITLE))
+    return _png(page)
+
+
+def answers_strip(
+    title: str, pictures: Sequence[Image.Image], truth: Sequence[str], answers: dict[str, list[str]]
+) -> bytes:
+    """A PNG of a row of pictures, over a named line for each model's answers. Wrong ones are on red."""
+    side, margin, font = 64, 170, ImageFont.load_default(0.6 * _TITLE)
+    height = side + (len(answers) + 1) * _TITLE
+    page = Image.new("RGB", (margin + len(pictures) * (side + _GAP), height), "white")
+    pen = ImageDraw.Draw(page)
+    pen.text((_GAP, side // 2), title, "black", font, "lm")
+    for place, picture in enumerate(pictures):
+        page.paste(picture.resize((side, side)), (margin + place * (side + _GAP), 0))
+    for line, (name, own) in enumerate(answers.items()):
+        top = side + line * _TITLE + 2
+        pen.text((_GAP, top + _TITLE // 2), name, "black", font, "lm")
+        for place, (answer, right) in enumerate(zip(own, truth, strict=True)):
+            left, (ground, ink) = (
+                margin + place * (side + _GAP),
+                ("#E8E8E8", "black") if answer == right else ("#C03020", "white"),
+            )
+            pen.rectangle((left, top, left + side - 1, top + _TITLE - 3), ground)
+            pen.text((left + side // 2, top + _TITLE // 2), answer, ink, font, "mm")
     return _png(page)
 
 

@@ -27,7 +27,9 @@ def comparisons(study: Comparison, lines: list[Line]) -> Iterator[Plot]:
             own, usual = briefly_labelled(own)
             own.sort(key=lambda line: line.cells[key].mean)
             names, how = [line.label for line in own], (own, key, metric, scale)
-            caption = f"Each method's {split} score. Orange ones adapt on the very images that they predict."
+            caption = f"Each method's {split} score."
+            if any(line.sees_test_batch for line in own):
+                caption += " Orange ones adapt on the very images that they predict."
             caption += unless_stated(usual)
             yield render(f"{split}-methods", caption, names, partial(_scores, *how), _LONGEST)
             if any(line.seconds_per_image for line in own):

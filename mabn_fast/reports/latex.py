@@ -29,7 +29,7 @@ _SPECIAL = {character: f"\\{character}" for character in "#$%&_{}"} | {
 
 
 def latex_tables(study: Comparison, lines: list[Line]) -> Iterator[str]:
-    """For each split, each of our methods as it would be used, and in any stream."""
+    """For each split, each method's own row, and in any stream."""
     for split, own in by_split([line for line in lines if line.is_headline or line.is_stream]):
         title, columns = columns_of(study, own)
         own, usual = briefly_labelled(own)

@@ -39,7 +39,7 @@ class Line:
 
     @property
     def is_headline(self) -> bool:
-        """Our method, as it would be used."""
+        """A method's own row, of ours and not of a paper."""
         return not self.paper and self.row == ("matched" if self._adapts else "no_adapt")
 
     @property

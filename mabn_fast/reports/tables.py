@@ -16,7 +16,8 @@ CSV_HEADER = (
 
 _USES = {"matched": "Adapted to each domain", "no_adapt": "Not adapted"}  # by the headline's row
 _INTRODUCTION = (
-    "Each method as it would be used. A domain is one source of images, such as a camera or a hospital. "
+    "Each method as its authors have it, so only blend and mabn-plus are behind the guard. "
+    "A domain is one source of images, such as a camera or a hospital. "
     "Adapting uses some of its images, and none of its labels."
 )
 _GUARD = (

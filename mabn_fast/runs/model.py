@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from mabn_fast import convert, migrations, own_code
+from mabn_fast.adaptation.learned import LearnedAdaptation
 from mabn_fast.adaptation.reference import Reference
 from mabn_fast.data import Preprocessing
 from mabn_fast.engine import load_tensors, save_tensors
@@ -108,6 +109,8 @@ def save_model(
         "history": history,
         "seen": seen and seen.to_store(),
     }
+    if isinstance(learned := getattr(method, "learned", None), LearnedAdaptation):
+        metadata |= {"kept": learned.is_kept, "referenced": learned.referenced}
     if reference:  # among the metadata, so that the file's tensors still load strictly as a state dict
         own = {key: each.cpu().contiguous() for key, each in reference.tensors.items()}
         metadata["reference"] = base64.b64encode(safetensors.torch.save(own)).decode()
@@ -143,6 +146,7 @@ def load_model(path: Path) -> tuple[Method, Blueprint]:
         method.load_state_dict(tensors)
     except RuntimeError as error:
         raise UserError(f"{path} is from another release, and doesn't fit this one. {error}") from error
+    _restore_choice(method, metadata)
     return method, blueprint
 
 
@@ -158,4 +162,11 @@ def load_into(method: Method, path: Path) -> tuple[dict[str, Any], bool]:
         raise UserError(f"The network in {path} doesn't fit these settings: {in_network[0]} differs.")
     taken = [name for name in own if not misfits or name.startswith("network.")]
     method.load_state_dict(own | {name: tensors[name] for name in taken})
+    _restore_choice(method, metadata)
     return metadata["history"], not misfits
+
+
+def _restore_choice(method: Method, metadata: dict[str, Any]) -> None:
+    if isinstance(learned := getattr(method, "learned", None), LearnedAdaptation):
+        stored = migrations.fit(metadata)
+        learned.is_kept, learned.referenced = stored["kept"], stored["referenced"]

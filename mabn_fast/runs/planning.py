@@ -90,7 +90,11 @@ def _reused(asked: Values) -> Values:
         return {}
     earlier = _source_of(path, asked).settings()
     own = {"tent", "adabn", "reuse", "reuse_joint"}  # the new run's method decides the first two
-    own |= set() if asked.get("reuse") else {"meta_steps", "meta_epochs", "light_form"}
+    own |= (
+        set()
+        if asked.get("reuse")
+        else {"meta_steps", "meta_epochs", "light_form", "reframe", "gradient_steps"}
+    )
     values = _without(earlier, own | affecting("process"))
     values["joint_method"] = values["joint_method"] or values["method"]
     method = asked.get("method", values["method"])

@@ -20,7 +20,8 @@ def run(settings: Settings) -> None:
     run_study(Study({Path(): settings}, settings.process.out), Watcher())
 
 
-def run_study(study: Study, watcher: Watcher) -> None:
+def run_study(study: Study, watcher: Watcher) -> list[RunFolder]:
+    """Returns the runs, on the first process alone."""
     first = next(iter(study.runs.values()))
     with World.start(first.process.device) as world:
         name = first.source.dataset or (Path(first.source.data).stem if first.source.data else "demo")
@@ -64,6 +65,7 @@ def run_study(study: Study, watcher: Watcher) -> None:
         if failures:
             causes = (f"{some(folders)}: {cause}" for cause, folders in failures.items())
             raise UserError("\n".join([f"{len(runs) - finished} of {len(runs)} runs failed.", *causes]))
+        return [_folder(settings) for settings, _ in runs if world.is_main]
 
 
 def _each_run(study: Study, top: RunFolder) -> list[tuple[Settings, Path]]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mabn_fast import engine
+from mabn_fast.adaptation.learned import LearnedAdaptation
 from mabn_fast.data import Dataset
 from mabn_fast.engine import Stage, World
 from mabn_fast.errors import UserError, imported
@@ -22,6 +23,7 @@ from mabn_fast.runs.folder import Fingerprint, RunFolder
 from mabn_fast.runs.given_classifier import check_classifier
 from mabn_fast.runs.harm_check import adapting_hurt
 from mabn_fast.runs.learning_check import learned_nothing
+from mabn_fast.runs.meta_check import is_worth_keeping
 from mabn_fast.runs.model import Blueprint, load_into, reference_of, save_model, seen_by
 from mabn_fast.runs.refresh import source_epoch
 from mabn_fast.runs.results import check_scoring, score_run
@@ -64,10 +66,14 @@ class Trainer:
         self.fingerprint = Fingerprint(dataset.fingerprint(), pixel_fingerprint(dataset, world, workers))
         if world.on_main(lambda: self.folder.started):
             self.folder.check_same(self.settings, self.fingerprint)
-        if self.training.light_form and not (self.training.reuse or self.folder.model.exists()):
+        is_retired = self.training.light_form or (
+            self.training.method == "mabn-plus" and settings.options.reframe
+        )
+        if is_retired and not (self.training.reuse or self.folder.model.exists()):
             raise UserError(
-                f"{self.folder.path} is of mabn-plus's light form, which this release can't train. Finish "
-                "it with the release that began it, or go on from its joint stage with --reuse-joint."
+                f"{self.folder.path} is of mabn-plus's light form or --reframe, which this release can't "
+                "train. Finish it with the release that began it, or go on from its joint stage with "
+                "--reuse-joint."
             )
         self.reused = self._run_to_reuse(twin)
         sources = len(dataset.by_domain("train"))
@@ -194,7 +200,10 @@ class Trainer:
             if taken and stages:
                 world.on_main(partial(save_model, folder.borrowed, self.method, self.blueprint, self.history))
             for stage in stages:
-                self._train(stage)
+                if isinstance(own := self.evaluator.subject.own, LearnedAdaptation) and is_meta:
+                    self._refine(own, stage)
+                else:
+                    self._train(stage)
             seen = self._seen(folder.joint if is_meta else taken.joint if taken else None)
             reference = self.evaluator.measure_reference() if is_meta else None
             world.on_main(
@@ -214,6 +223,21 @@ class Trainer:
         if earlier and earlier.exists() and (seen := seen_by(earlier)):
             return seen
         return note_images(self.dataset, self.world, self.evaluator.workers, self.display)
+
+    def _refine(self, learned: LearnedAdaptation, stage: Stage) -> None:
+        """It starts from the default rule, which stays unless it is beaten."""
+        self.method.reference = self.evaluator.measure_reference()
+        learned.referenced = self.method.reference is not None
+        self._train(stage)
+        self.method.eval()
+        shift = getattr(self.method.options, "restyle", 0)
+        learned.is_kept = self.world.on_main(
+            partial(is_worth_keeping, learned, self.evaluator, stage.steps, shift)
+        )
+        if stage.steps and not learned.is_kept:
+            self.display.say(
+                "Meta-training didn't beat the default rule in validation, so the run keeps that rule."
+            )
 
     def _train(self, stage: Stage) -> None:
         self.method.eval()

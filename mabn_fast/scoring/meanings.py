@@ -1,12 +1,12 @@
 """What each row of the results means, in a phrase that stands alone."""
 
 _MEANINGS = {
-    "joint": "after ordinary training, before meta-training; unadapted",
-    "no_adapt": "the final model, unadapted",
+    "joint": "not adapted, before meta-training",
+    "no_adapt": "not adapted",
     "matched": "adapted to each domain, without its labels",
-    "deployed": "as predict --each-site does: adapted once, behind the guard",
-    "mismatched": "a control: adapted to another domain",
-    "adabn": "a control: each domain's batch statistics, with no meta-training",
+    "deployed": "adapted only where that looks safe, as predict --each-site does",
+    "mismatched": "for comparison: adapted to the wrong domain",
+    "adabn": "for comparison: AdaBN, which takes each domain's batch statistics",
     "single_class": "adapted to images of one class",
     "stream_shuffled": "one domain after another, with no reset",
     "stream_sorted": "one domain after another, class by class, with no reset",

@@ -49,6 +49,24 @@ class Adapter:
     `value_range` gives black and white in images of more than 8 bits, and `stack` how to read a stack.
     `images` are paths, bytes, PIL images, arrays or tensors: one, or a list, a dataset or a loader of them.
     `site` is one site, or a list with one site or None for each image. Threads may share an adapter.
+
+    The model is never changed, and later changes to it don't reach the adapter. The copy has its device and
+    precision, without `torch.compile`'s or a data-parallel wrapper, and follows the program's TF32 setting.
+    An adapter can be pickled if its `preprocess` can. In a forked process it sets torch to one thread, as
+    torch's threads don't survive a fork.
+
+    An image's outputs never depend on the others of its batch. A model that mixes them gets one image a pass,
+    and a batch norm with no running statistics is refused unless `batch_size` is 1. Images of different sites
+    share a pass only in a classifier with `classes` or a reference.
+
+    Where a target could be taken for an image, the call is refused: in a list or a generator, a tuple of two
+    images or a group of three or more batches; and a batch [3, 3, H, W] paired with a tensor [3, H, W]. An
+    array of pixels has 8 or 16 bits, or floats from 0 to 1. A run of other channels takes TIFF files, or
+    tensors and arrays with their channels first, and a PovertyMap run .npz files.
+
+    The class scores are the output itself, its `logits`, or a dict's `out`. In a tuple, they are the first
+    tensor with a column for each of `classes`. A transformers model's task is read as its `pipeline` reads
+    it.
     """
 
     def __init__(
@@ -105,6 +123,12 @@ class Adapter:
 
         Unless the site's advice is "use", it leaves the model as it was. A `method` that you name, such as
         "adabn", is applied whatever the advice. An unreadable image is skipped, and another drawn.
+
+        Images are drawn and ordered by a hash of their content, so a file and its decoded pixels give
+        different draws. Without `support`, up to 512 MB of them are used. Of over 2,048, `support` draws
+        among that many. Another image stands in for an unreadable one only from a folder, a manifest or a
+        list. A site of more than one batch depends a little on `batch_size`. A run whose method adapts draws
+        its own --support.
         """
         served = self.served
         support = served.support if support is None else check_count("The support", support)
@@ -132,6 +156,8 @@ class Adapter:
 
         A site `on_trial` keeps its change whatever the advice, for labels to decide on. `keep` gets each
         image that a prediction would read the same.
+
+        @private
         """
         served = self.served
         if not (images := self._drawn(sources, count, skip, threaded, keep)):
@@ -194,6 +220,15 @@ class Adapter:
         `domains` groups of them, adapts to `support` images of each, and scores `query` others by
         `loss(outputs, targets)`. Without targets, it learns to restore what the model gave before the shift.
         `inner_loss(outputs)` adds a gradient step to adapting. An interrupted fit goes on from `checkpoint`.
+
+        A loader gives the items of its sampler, and can't have a `collate_fn`. The shifts move no pixel, so
+        masks and boxes stay valid. In a mask, an index that names no output is void. Targets that are all 0
+        or 1, or of any other kind than classes, masks and numbers, need a `loss`. Without targets, that gets
+        the unshifted outputs in their place.
+
+        A checkpoint knows the images by their content and the loss by its first value, and refuses others. If
+        a dataset's transforms draw from a generator of their own, it knows only their number, classes and
+        domains, and the loss's name. It is removed at the end.
         """
         from mabn_fast.serve.fitting import Fitting  # adapting loads no progress bar or sampler
         from mabn_fast.serve.sources import Sources
@@ -227,6 +262,7 @@ class Adapter:
 
     @own_modes()
     def load_site(self, path: str | Path) -> Site:
+        """A file that `Site.save` or a command wrote. One of other weights is refused."""
         tensors, metadata = load_tensors(Path(path).expanduser(), "site")
         site = Site(Change.of(tensors), **migrations.site(metadata))
         if site.model != self.served.identity:
@@ -253,7 +289,10 @@ class Adapter:
         return answers.probabilities(self.served, self.scores_of(self._read(images, site), site))
 
     def changed(self, images: Any, site: Site) -> list[int | str]:
-        """The images whose prediction the site changes: a file by its path, and any other by its position."""
+        """The images whose prediction the site changes: a file by its path, and any other by its position.
+
+        A detector's prediction has changed if its number of sure detections of some class has.
+        """
         with own_modes():
             return for_files("serve.scorer").changed(self, each_image(images, self.served.reader), site)
 
@@ -263,6 +302,16 @@ class Adapter:
         `labelled` is a folder or a manifest, a dataset, loader or list of (image, target) or of
         (image, target, site's name), or a tuple of those columns. A target may be None.
         `site` is one for all the images, or a dict of them by name.
+
+        A label may have _ for a space, or be one of ImageNet's synonyms or timm's label names. One that fits
+        several classes is refused, and a class that the model lacks counts as wrong. An `ImageFolder`'s
+        classes go by their names. Every row of a manifest is scored, whatever its split.
+
+        Your own segmenter returns [images, classes, height, width], and your own detector what torchvision's
+        do. Its `preprocess` may resize, but must not crop or pad. Masks of only 0 and 255 are refused.
+
+        Means over classes take those among the labels. The intervals of accuracy are Agresti and Coull's, and
+        Bonett and Price's for a change. Those of other tasks come from leaving out each tenth of the images.
         """
         with own_modes():
             return for_files("serve.scorer").score(self, labelled, site)
@@ -271,6 +320,10 @@ class Adapter:
         """A stock copy of the model, in eval mode, with the site in its gamma and beta.
 
         It is checked against `outputs`: on `images`, or else on the latest that were seen or on made-up ones.
+
+        It is refused if they differ by over 0.1% of an output's largest value, as for a model that reads a
+        norm's gamma outside that norm, or a site that gives a negative gamma to a norm that has none. Norms
+        that shared a gamma each have their own afterwards. A run's copy takes normalised images.
         """
         with own_modes():
             model = self.served.folded(change := self.change_of(site))
@@ -279,7 +332,10 @@ class Adapter:
         return model
 
     def scores_of(self, images: Iterable[Tensor], site: Sites) -> Tensor:
-        """[images, outputs] as the model gives them, of images that the reader has read."""
+        """[images, outputs] as the model gives them, of images that the reader has read.
+
+        @private
+        """
         with own_modes():
             parts = [answers.scores(self.served, *each) for each in self.each_batch(images, site)]
         return torch.cat(parts) if parts else torch.empty(0, max(len(self.classes), 1))
@@ -291,7 +347,10 @@ class Adapter:
         yield from map(self.served.reader, sources)
 
     def each_batch(self, images: Iterable[Tensor], site: Sites) -> Iterator[tuple[Any, int]]:
-        """Each pass's outputs, with its number of images."""
+        """Each pass's outputs, with its number of images.
+
+        @private
+        """
         served, is_list = self.served, isinstance(site, list | tuple)
         given: Any = site if is_list else [site]
         sites, seen = iter(given) if is_list else repeat(site), 0
@@ -321,7 +380,10 @@ class Adapter:
             raise _one_site_each(len(given), seen)
 
     def change_of(self, site: Any) -> Change:
-        """What it does to the model: nothing, unless it applies."""
+        """What it does to the model: nothing, unless it applies.
+
+        @private
+        """
         if site is None:
             return NO_CHANGE
         if not isinstance(site, Site):

@@ -15,13 +15,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from mabn_fast import engine
-from mabn_fast.adaptation import guarded
 from mabn_fast.adaptation.learned import LearnedAdaptation
-from mabn_fast.adaptation.meta import Loss, MetaObjective, meta_update
+from mabn_fast.adaptation.meta import TRIALS, Loss, MetaObjective, Trial, beats_default, meta_update
 from mabn_fast.adaptation.precision import widened
-from mabn_fast.adaptation.protocol import Support
 from mabn_fast.adaptation.reference import Reference
-from mabn_fast.adaptation.registry import DEFAULT
 from mabn_fast.adaptation.site import Change
 from mabn_fast.adaptation.steps import total
 from mabn_fast.adaptation.subject import Subject
@@ -41,7 +38,7 @@ _REMEDIES = {
     failures.Uncapturable: "Pass graphs=False.",
     failures.ForeignCheckpoint: "It is of a fit with another model, dataset, loss or argument.",
 }
-TRIALS, TRIAL_SUPPORT = 20, 32  # episodes on held-out images, which add a fifth to a default fit's time
+TRIAL_SUPPORT = 32
 
 
 class Fitting:
@@ -59,7 +56,7 @@ class Fitting:
         shift: float,
         reference: Reference | None = None,
     ) -> None:
-        self.reference = reference
+        self.reference, learned.referenced = reference, reference is not None
         self.learned, self.subject, self.sources = learned, subject, sources
         self.domains, self.support, self.query, self.shift = domains, support, query, shift
         rows, _ = next(sources.batches(1, 1, 3, range(1)))
@@ -119,7 +116,7 @@ class Fitting:
             world.on_main(path.unlink)  # or a later fit would find itself finished
         if not self.learned.is_kept:
             warnings.warn(
-                "The fit did worse than no fit on the images that were held out, so it isn't used. "
+                "The fit did no better than no fit on the images that were held out, so it isn't used. "
                 "More images may help, above all of each class.",
                 stacklevel=3,
             )
@@ -133,24 +130,20 @@ class Fitting:
         rows, noise = next(self.sources.batches(1, self.support, self.query, range(1)))
         batch = self._on_device(self._batch(rows, noise, self.support))
         support, counts, query = self._episodes(batch, self.support, self.shift)
-        loss, _ = self._scored(Change(self.learned(self.subject.norms, support, counts)[0]), query, batch)
+        loss, _ = self._scored(
+            Change(self.learned(self.subject.norms, support, counts, self.reference)[0]), query, batch
+        )
         return [*names, f"{loss:.3g}"]  # few digits, as machines round apart
 
-    def _holds_up(self, trials: int) -> bool:
-        """A fit can learn its own images by heart. So it is tried on others, beside the rule that it would
-        replace, each behind its guard. Half of the episodes have no shift."""
-        totals = torch.zeros(2, 2, dtype=torch.float64)  # without and with it: the loss, and the errors
-        for number, (rows, size, noise) in enumerate(
-            self.sources.held_out(TRIAL_SUPPORT, self.query, trials)
-        ):
+    def _holds_up(self, count: int) -> bool:
+        return beats_default(self.learned, self.subject, self.reference, self._trials(count))
+
+    def _trials(self, count: int) -> Iterator[Trial]:
+        """Half of them have no simulated shift."""
+        for number, (rows, size, noise) in enumerate(self.sources.held_out(TRIAL_SUPPORT, self.query, count)):
             batch = self._on_device(self._batch(rows, noise, size))
             support, _, query = self._episodes(batch, size, self.shift * (1 - number % 2))
-            for own, adaptation in zip(totals, (DEFAULT, self.learned), strict=True):
-                site = guarded.adapt(
-                    self.subject, Support([*support], len(support), reference=self.reference), adaptation
-                )
-                own += own.new_tensor(self._scored(site.change, query, batch))
-        return bool((totals[1] <= totals[0]).all())
+            yield support, partial(self._scored, query=query, batch=batch)
 
     def _scored(self, change: Change, query: Tensor, batch: engine.Tensors) -> tuple[float, int]:
         """The loss and the errors. As in a step, the loss may take gradients, and must have one."""
@@ -182,7 +175,7 @@ class Fitting:
         return Episodes(first.to(self.dtype), counts, rest.to(self.dtype))
 
     def _step_loss(self, batch: engine.Tensors) -> Tensor:
-        objective = MetaObjective(self.learned, self.subject.norms, self.loss)
+        objective = MetaObjective(self.learned, self.subject.norms, self.loss, self.reference)
         shifted = self._episodes(batch, self.support, self.shift)
         if self.has_targets:
             return objective(*shifted, self._targets(batch))

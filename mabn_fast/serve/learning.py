@@ -56,6 +56,7 @@ def save(
             "own_inner_loss": bool(steps and steps.inner_loss),
             "imitates": learned.imitates,
             "kept": learned.is_kept,
+            "referenced": learned.referenced,
         }
     save_tensors(check_destination(path, served.files), tensors, "learned", metadata)
 
@@ -96,6 +97,7 @@ def restored(
         raise UserError(f"{path} was fitted without an inner_loss, so it takes none.")
     learned = untrained(served, metadata["method"], inner_loss)
     learned.imitates, learned.is_kept = metadata["imitates"], metadata["kept"]
+    learned.referenced = metadata["referenced"]
     try:
         learned.load_state_dict(tensors)
     except RuntimeError as error:

@@ -67,8 +67,7 @@ class Sources:
         self._domains, self._has_classes = [*map(torch.tensor, domains.values())], None not in classes
         self._classes = torch.tensor([each or 0 for each in classes])
         self.classes = range(int(self._classes.min()), int(self._classes.max()) + self._has_classes)
-        held = np.random.default_rng(seed).permutation(len(classes))
-        self._is_held = torch.from_numpy(held < min(math.ceil(HELD_OUT * len(classes)), MOST_HELD_OUT))
+        self._is_held = _held_out(self._domains, len(classes), np.random.default_rng(seed))
         # A transform may draw from a generator of its own. The content then tells nothing.
         again = (self._marked(index)[1] for index in self._chosen[:_READ_TWICE])
         self.repeats = all(map(str.__eq__, marks, again))
@@ -92,11 +91,13 @@ class Sources:
         small = [rows for rows in self._domains if not self._can_check(rows)]
         if small and (self._can_check(pooled := torch.cat(small)) or not groups):
             groups.append(pooled)
-        parts = [(rows[~self._is_held[rows]], rows[self._is_held[rows]]) for rows in groups]
-        for place in np.resize(rng.permutation(len(parts)), count):
-            others, held = parts[place]
-            first = rng.permutation(others.numpy())[:support]
-            rows = np.concatenate([first, np.resize(rng.permutation(held.numpy()), query)])
+        for place in np.resize(rng.permutation(len(groups)), count):
+            own = torch.from_numpy(rng.permutation(groups[place].numpy()))
+            others, held = own[~self._is_held[own]], own[self._is_held[own]]
+            if not len(others):  # a whole domain is held out
+                others, held = held.tensor_split([min(support, len(held) // 2)])
+            first = others[:support]
+            rows = np.concatenate([first, np.resize(held.numpy(), query)])
             noise = rng.random((1, EPISODE_NOISE), dtype=np.float32)
             noise[:, 0] = 1  # never an episode of few images
             yield torch.from_numpy(rows)[None], len(first), torch.from_numpy(noise)
@@ -104,7 +105,7 @@ class Sources:
     def _can_check(self, rows: Tensor) -> bool:
         """With fewer images, the guard would adapt neither with the fit nor without, and any would pass."""
         held = int(self._is_held[rows].sum())
-        return held >= 2 and len(rows) - held >= screening.FEWEST
+        return held >= 2 and (len(rows) - held or held // 2) >= screening.FEWEST
 
     def fetch(self, rows: Tensor, support: int) -> tuple[Tensor, Any]:
         """The images [domains, size, ...], and the collated targets of those after `support`."""
@@ -147,6 +148,17 @@ class Sources:
         except OSError as error:  # from a dataset that opens its own files
             raise UnreadableImage(f"Can't read item {index} of the dataset: {error}") from error
         return parts_of(item)
+
+
+def _held_out(domains: list[Tensor], count: int, rng: np.random.Generator) -> Tensor:
+    """Whole domains, if those are enough to judge by and leave some to learn from. Or else images."""
+    wanted = min(math.ceil(HELD_OUT * count), MOST_HELD_OUT)
+    if spare := [rows for rows in domains if 2 * screening.FEWEST <= len(rows) <= count / 3]:
+        chosen = rng.permutation(len(spare))[: max(round(HELD_OUT * len(spare)), 1)]
+        is_held = torch.isin(torch.arange(count), torch.cat([spare[place] for place in chosen]))
+        if is_held.sum() >= wanted / 2 and any(len(rows) > 1 and not is_held[rows[0]] for rows in domains):
+            return is_held
+    return torch.from_numpy(rng.permutation(count) < wanted)
 
 
 @contextmanager

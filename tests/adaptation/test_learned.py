@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import mabn_fast
 from mabn_fast.adaptation.learned import LearnedAdaptation
+from mabn_fast.adaptation.protocol import Support
 from mabn_fast.adaptation.steps import FIRST_RATE, HALF_TRUST, outputs_by_domain
 from mabn_fast.nn.norms import Norms
 
@@ -50,7 +51,7 @@ def test_fused_domains_at_once_are_stock_domains_one_by_one(steps):
     together = learned(fused(model), images.flatten(0, 1), counts)
     assert_close(together, torch.cat([learned(Norms.every(model), own, counts[:1]) for own in images]))
     if not steps:  # as a site's stream is adapted
-        assert_close(together[0], learned.blend(fused(model), [images[0]]))
+        assert_close(together[0], learned.adapt(fused(model), Support([*images[0]], len(images[0]))).table)
 
 
 @pytest.mark.parametrize("steps", [0, 2])

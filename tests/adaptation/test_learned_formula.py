@@ -1,4 +1,4 @@
-"""The trained formula of docs/mabn-plus.md, written out a channel at a time in float64, on stock layers."""
+"""The trained formula of docs/meta-training.md, a channel at a time in float64, on stock layers."""
 
 import math
 from copy import deepcopy

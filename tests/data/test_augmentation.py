@@ -19,12 +19,7 @@ FORMS = {
     "plain": Batch.plain,
     "augmented": Batch.augmented,
     "distorted": lambda batch: batch.distorted(),
-    "restyled": lambda batch: restyled(batch),
 }
-
-
-def restyled(batch, strength=1.0):
-    return batch.as_episodes(0, 0, reframe=strength).query
 
 
 def batch_of(images, preprocessing=RAW):
@@ -123,13 +118,6 @@ def test_kept_views_follow_their_images_into_parts_and_stay_channels_last():
         assert part.augmented().is_contiguous(memory_format=torch.channels_last)
     assert keeping.split(2)[1].kept("number").tolist() == [2, 3, 4, 7, 8, 9]
     assert batch.kept("number") is None
-
-
-def test_a_style_is_shared_by_a_group_and_differs_between_groups():
-    styled = restyled(batch_of(IMAGES[:1, :1].expand_as(IMAGES))).unflatten(0, (2, 5))
-    assert_close(styled, styled[:, :1].expand_as(styled))
-    assert (styled[0] - styled[1]).abs().mean() > 0.02
-    assert_close(restyled(batch_of(IMAGES), 1e-7), batch_of(IMAGES).plain())
 
 
 def test_bands_keep_their_values_where_augmentation_is_geometric_only():

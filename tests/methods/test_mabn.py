@@ -49,7 +49,8 @@ class Paper(nn.Module):
         features = self.network.backbone(views)
         projections = self.head[0](features)
         own = self.options.byol_target == "own" and not self.training
-        q1, q2 = F.normalize(self.head[1](projections)).chunk(2)
+        predicts = self.options.predictor or self.training
+        q1, q2 = F.normalize(self.head[1](projections) if predicts else projections).chunk(2)
         z1, z2 = F.normalize(projections if own else self.target[0](views)).detach().chunk(2)
         distance = (q1 - z2).square().sum(1) + (q2 - z1).square().sum(1)
         return risk(self.network.classifier(features.chunk(2)[0]), batch.labels), distance.mean()
@@ -77,6 +78,8 @@ class Paper(nn.Module):
 
     def meta_parameters(self):
         named = dict(self.named_parameters())
+        if self.options.scope == "last-norm":
+            return {name: p for name, p in named.items() if p in set(affines(self.network)[-2:])}
         if self.options.scope == "last-block":
             return {name: p for name, p in named.items() if "encoder_layer_1." in name}
         return {
@@ -175,6 +178,7 @@ VARIANTS = {
     "whole norm": {"scope": "bn"},
     "whole norm, two steps": {"scope": "bn", "inner_steps": 2},
     "all weights": {"scope": "all"},
+    "last norm, no predictor": {"scope": "last-norm", "predictor": False},
     "rotation": {"auxiliary": "rotation"},
     "rotation, all weights": {"auxiliary": "rotation", "scope": "all"},
     "mae": {"auxiliary": "mae", "scope": "last-block"},
@@ -188,6 +192,20 @@ def test_meta_gradient(options):
     assert_same_meta_gradient(*build(**options), draw(size=5, classes=options.get("classes", CLASSES)))
 
 
+@pytest.mark.parametrize("query", [1, 4])
+def test_a_learned_head_gets_its_gradient_through_the_step_alone(query):
+    (method, paper), episodes = build(scope="last-norm", learned_head=True), draw(size=SUPPORT + query)
+    (update,), fixed, loss = method.meta_updates(), deepcopy(paper), 0
+    for episode in episodes.each_group():
+        support, rest = episode.split(SUPPORT)
+        main, auxiliary = fixed.call(*paper.adapted(support), rest)
+        loss = loss + main + LAMBDA * auxiliary
+    assert_close(
+        torch.autograd.grad(update.loss(episodes), trained_by(update)),
+        torch.autograd.grad(loss, [*paper.meta_parameters().values(), *paper.head.parameters()]),
+    )
+
+
 def test_the_second_order_term_is_large_enough_for_these_tests_to_see():
     episodes, gradients = draw(), []
     for first_order in True, False:
@@ -197,7 +215,7 @@ def test_the_second_order_term_is_large_enough_for_these_tests_to_see():
     assert (gradients[0] - gradients[1]).norm() > 1e-4 * gradients[1].norm()
 
 
-@each_variant
+@pytest.mark.parametrize("options", [*VARIANTS.values(), {"scope": "bn", "predictor": False}], ids=str)
 def test_each_domain_adapts_as_if_alone_and_nothing_changes(options):
     method, paper = build(**options)
     classes, before = method.task.classes, snapshot(method)

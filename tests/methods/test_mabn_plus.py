@@ -10,9 +10,7 @@ from torch.testing import assert_close
 
 import mabn_fast
 from mabn_fast.data import Batch, Preprocessing
-from mabn_fast.data.augment import restyle
 from mabn_fast.data.batch import draw_noise
-from mabn_fast.errors import UserError
 from mabn_fast.methods.base import Problem
 from mabn_fast.methods.mabn_plus import MabnPlus, MabnPlusOptions
 from mabn_fast.models.network import Network
@@ -42,17 +40,3 @@ def test_untrained_its_loss_is_that_of_the_blend_on_each_episode(classes):
     (update,) = method.meta_updates()
     assert not set(update.parameters[0][0]) & set(method.network.parameters())
     assert bool(update.draw.skewed) == bool(classes)
-
-
-def test_an_episode_is_reframed_as_its_whole_group_would_be():
-    images, noise = torch.randint(256, (3, 6, 3, 8, 8)).byte(), draw_noise(np.random.default_rng(0), 3, 6)
-    groups = Batch({"images": images, "noise": noise}, Preprocessing(8, photometric=False))
-    support, _, query = groups.as_episodes(4, 0, reframe=1.5)
-    first, rest = groups.keeping(images=restyle(groups._pixels(), groups._noise("style"), 1.5)).split(4)
-    assert_close((support[::4], query), (first.plain()[::4], rest.plain()))
-    assert not torch.allclose(query, groups.split(4)[1].plain(), atol=0.1)
-
-
-def test_regression_has_no_entropy_to_step_on():
-    with pytest.raises(UserError, match="regression"):
-        method_for(0, gradient_steps=1)

@@ -26,7 +26,12 @@ TINY = {"backbone": "small", "image_size": 16, "batch_size": 12, "support": 4, "
 TINY |= {"head_hidden": 8, "head_output": 4, "joint_steps": 3, "meta_steps": 3, "head_steps": 2}
 TINY |= {"validations": 1, "refresh_batches": 1, "workers": 0, "optimizer": "sgd", "target": "d"}
 RUNS = {method: {"method": method} for method in METHODS} | {
-    "mabn-plus with a step": {"method": "mabn-plus", "gradient_steps": 1},
+    "mabn with a learned head": {
+        "method": "mabn",
+        "scope": "last-norm",
+        "learned_head": True,
+        "predictor": False,
+    },
 }
 
 

@@ -24,7 +24,7 @@ from mabn_fast.errors import UserError
 from mabn_fast.train import main
 
 
-@pytest.mark.parametrize("method", ["mabn", "mabn-plus", "mabn-plus --gradient-steps 1"])
+@pytest.mark.parametrize("method", ["mabn", "mabn-plus"])
 def test_a_reused_joint_stage_gives_the_run_that_training_it_again_would(trained, tmp_path, method):
     source = trained(f"--method {method}")
     train(tmp_path, "--reuse-joint", source, "--meta-steps 3")

@@ -16,7 +16,7 @@ import mabn_fast
 from mabn_fast import export, predict
 from mabn_fast.models.network import build_model
 
-PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
+PAGE = Path(__file__).parents[2] / "docs" / "exporting.md"
 
 
 def as_recorded(files, preprocessing):

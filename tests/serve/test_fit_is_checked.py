@@ -9,6 +9,7 @@ from trained_models import classifier, faded, labelled
 
 from mabn_fast import Adapter
 from mabn_fast.errors import UserError
+from mabn_fast.serve.learning import untrained
 from mabn_fast.serve.sources import Sources
 
 pytestmark = pytest.mark.filterwarnings("ignore:Adapting would")
@@ -19,11 +20,40 @@ def sources_of(dataset):
     return Sources(dataset, Adapter(classifier()).served.reader, lambda each: [torch.stack(each)], 0)
 
 
-def test_no_image_is_both_learned_from_and_checked_on():
-    sources = sources_of(TensorDataset(*labelled(60), torch.arange(60) // 20))
+@pytest.mark.parametrize(("size", "held"), [(30, 12), (20, 20)])
+def test_no_image_is_both_learned_from_and_checked_on(size, held):
+    """Of three domains, a whole one is held out."""
+    sources = sources_of(TensorDataset(*labelled(60), torch.arange(60) // size))
     learned = {row for rows, _ in sources.batches(2, 6, 4, range(100)) for row in rows.flatten().tolist()}
-    checked = {row for rows, size, _ in sources.held_out(8, 4, 30) for row in rows[0, size:].tolist()}
-    assert (len(learned), len(checked), len(learned | checked)) == (48, 12, 60)
+    trials = [(rows[0, :n].tolist(), rows[0, n:].tolist()) for rows, n, _ in sources.held_out(8, 4, 60)]
+    checked = {row for _, query in trials for row in query}
+    assert (len(learned), len(checked), len(learned | checked)) == (60 - held, held, 60)
+    assert len({row // size for row in checked}) == (1 if held == size else 2)
+    assert not any(set(support) & set(query) for support, query in trials)
+
+
+@pytest.mark.parametrize(("sizes", "held"), [([100, 100, 16], 44), ([16] + [1] * 40, 12)])
+def test_no_domain_is_held_out_that_is_too_small_or_the_only_one_to_learn_from(sizes, held):
+    domains = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    assert sources_of(TensorDataset(*labelled(len(domains)), domains))._is_held.sum() == held
+
+
+def test_a_fit_starts_from_the_rule_with_the_reference(tmp_path):
+    """Its images differ from what the stored statistics say, as a frozen backbone's do."""
+    known, new = 0.5 * labelled(64)[0] + 1, faded(labelled(32)[0])
+    adapter = Adapter(classifier(), reference=known)
+    expected = adapter.adapt(new, method="blend").change
+    adapter.learned = untrained(adapter.served, None, None)
+    without = adapter.adapt_to([*new], None, None, print, on_trial=True).change  # as an older fit was learned
+    assert_close(without.tensors, Adapter(classifier()).adapt(new, method="blend").change.tensors)
+    adapter.learned.referenced = True
+    assert expected.outputs
+    assert_close(adapter.adapt_to([*new], None, None, print, on_trial=True).change.tensors, expected.tensors)
+    with adapter.served.borrowed() as subject:  # as it is trained
+        tables = adapter.learned(subject.norms, new, torch.tensor([32.0]), adapter.reference)
+    assert_close(tables[0], expected.table)
+    adapter.save(tmp_path / "fit")
+    assert Adapter(classifier(), learned=tmp_path / "fit").learned.takes_reference
 
 
 def test_a_fit_that_learns_its_images_by_heart_is_not_used(tmp_path):
@@ -31,7 +61,7 @@ def test_a_fit_that_learns_its_images_by_heart_is_not_used(tmp_path):
     model, (images, labels) = classifier(), labelled(60)
     rows = torch.cat([rows.flatten() for rows, _ in sources_of(images).batches(1, 12, 8, range(50))]).unique()
     labels[rows] = labels[rows].clamp(max=2)
-    with pytest.warns(UserWarning, match="worse than no fit"):
+    with pytest.warns(UserWarning, match="no better than no fit"):
         adapter = Adapter(model).fit(TensorDataset(images, labels), 40, **QUICK)
     adapter.save(tmp_path / "fit")
     new = faded(labelled(32)[0])

@@ -1,4 +1,11 @@
-"""The formats of image files. To add one, write its reader in a file of this folder, and give it a row."""
+"""The formats of image files. To add one, write its reader in a file of this folder, and give it a row.
+
+To add a format, write its reader in a new file here, and add a row to `FORMATS`. The suffixes choose a
+folder's images, and the signature, a regular expression for a file's first 132 bytes, chooses the reader.
+That takes `(file, wanted)`, with the file open for bytes at its start, calls `wanted.check_size(height,
+width)` before decoding, and returns a `Raster` (`data/raster.py`), such as `Raster.of_samples(array)` for
+`[height, width, channels]`. A format that Pillow reads needs only the row, under Pillow's name for it.
+"""
 
 import re
 from collections.abc import Callable

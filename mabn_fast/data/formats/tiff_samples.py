@@ -1,4 +1,10 @@
-"""What a TIFF's tags say of its samples: which is white, which is alpha, their range, and no-data."""
+"""What a TIFF's tags say of its samples: which is white, which is alpha, their range, and no-data.
+
+Libraries mark any fourth sample as alpha. In a GeoTIFF it is transparency only if most of it is clear or
+opaque. Otherwise it is a band, such as infrared: `--channels 4` reads it, and a model of three channels gets
+red, green and blue. In the files of tifffile, ImageJ and OME, and in any other TIFF of more than 8 bits, it
+is a channel unless it is opaque throughout.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
