@@ -1,4 +1,4 @@
-// The gated activations on a site's values. Their formulas are long, so all sweeps call one copy of each.
+// The gated activations on a site's values. Their formulas are long, so most sweeps call one copy of each.
 #pragma once
 
 #include "site.h"
@@ -9,6 +9,15 @@ template <class V, int K>
 [[gnu::noinline]] Bundle<V, K> gated_value(Activation f, Bundle<V, K> z) {
   return bundle<K>([&](int k) MABN_ALWAYS { return gated(f, z.parts[k]).value; });
 }
+
+// The same with no call, for a sweep that serves one kind.
+template <Activation::Kind Kind>
+struct Inlined {
+  template <class V, int K>
+  MABN_INLINE Bundle<V, K> operator()(const auto&, Bundle<V, K> z) const {
+    return bundle<K>([&](int k) MABN_ALWAYS { return gated({Kind}, z.parts[k]).value; });
+  }
+};
 
 template <class V, int K>
 [[gnu::noinline]] Bundle<V, K> gated_gradient(Activation f, Bundle<V, K> z, Bundle<V, K> dy) {

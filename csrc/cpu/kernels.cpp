@@ -2,77 +2,37 @@
 // Each kernel is one sweep (see sweep.h); a pass is one read or write of a whole activation.
 #include "kernels.h"
 
-#include <cmath>
-
 #include "../common/formulas.h"
+#include "coefficients.h"
 #include "gated.h"
 #include "sweep.h"
 
-#define BODY(site) (const auto site) MABN_ALWAYS
-
 namespace mabn::cpu {
 namespace {
-
-// The tables as dense [domains, channels] arrays, with s folded in.
-template <class A>
-struct Coefficients {
-  Buffer<A> storage;
-  A *mean, *s, *scale, *slope, *shift, *bias;
-
-  Coefficients(const Problem& problem, const Normaliser& norm, const Table& offset, const Table& p, const Table& q)
-      : storage(6 * problem.domains * problem.channels) {
-    const int64_t channels = problem.channels, size = problem.domains * channels;
-    mean = storage.data(), s = mean + size, scale = s + size;
-    slope = scale + size, shift = slope + size, bias = shift + size;
-    const auto spread = [&](const Table table, A* to) {
-      for (int64_t d = 0; d < problem.domains; ++d)
-        for (int64_t c = 0; c < channels; ++c) to[d * channels + c] = table.at<A>(d, c);
-    };
-    spread(norm.mean, mean), spread(norm.var, s), spread(norm.weight, scale), spread(p, slope), spread(q, shift);
-    if (offset.data) spread(offset, bias);
-    const A eps = norm.eps;
-    for (int64_t i = 0; i < size; ++i) {
-      s[i] = 1 / std::sqrt(s[i] + eps);
-      scale[i] *= s[i];
-      if (p.data) slope[i] *= s[i];
-    }
-  }
-
-  // Multiplies p and q by -weight * s * share.
-  void weigh(const Problem& problem, const Table share) const {
-    for (int64_t d = 0, i = 0; d < problem.domains; ++d)
-      for (int64_t c = 0; c < problem.channels; ++c, ++i) {
-        const A factor = -scale[i] * share.at<A>(d, c);
-        slope[i] *= factor, shift[i] *= factor;
-      }
-  }
-};
-
-// Calls visit(entry, first sum, second sum) for each entry of [domains, channels].
-template <class Visit>
-void for_each_total(const Problem& problem, const std::vector<double>& totals, const Visit& visit) {
-  const int64_t channels = problem.channels;
-  for (int64_t d = 0; d < problem.domains && !totals.empty(); ++d)
-    for (int64_t c = 0; c < channels; ++c)
-      visit(d * channels + c, totals[2 * d * channels + c], totals[(2 * d + 1) * channels + c]);
-}
 
 // y = f(z). Two passes, or three with a residual.
 template <class T, class A = Wide<T>>
 void compute(const Forward& job) {
   const Coefficients<A> k(job.problem, job.norm, {}, {}, job.bias);
   const A *mean = k.mean, *scale = k.scale, *bias = k.shift;
-  sweep<T, A>(job.problem, false, on_cache_lines(job.y), [=] BODY(at) {
-    auto z = normalised(at.read(job.x) - at.coefficient(mean), at.coefficient(scale), at.coefficient(bias));
-    if (job.residual) z = z + at.read(job.residual);
-    const auto [kind, slope] = job.activation;
-    if (kind == Activation::Relu) [[likely]] z = at.rectify({Activation::Relu}, z, job.mask);
-    else if (kind == Activation::None) {}
-    else if (kind == Activation::Relu6) z = at.rectify({Activation::Relu6}, z, job.mask);
-    else if (kind == Activation::LeakyRelu) z = at.rectify({Activation::LeakyRelu, slope}, z, job.mask);
-    else [[unlikely]] z = gated_value({kind}, z);
-    at.write(job.y, z);
-    return Terms<decltype(z)>{};
+  const auto sweep_with = [&](auto activate) {
+    sweep<T, A>(job.problem, false, on_cache_lines(job.y), [=] BODY(at) {
+      auto z = normalised(at.read(job.x) - at.coefficient(mean), at.coefficient(scale), at.coefficient(bias));
+      if (job.residual) z = z + at.read(job.residual);
+      at.write(job.y, activate(at, z));
+      return Terms<decltype(z)>{};
+    });
+  };
+  if constexpr (std::is_same_v<T, float>) {  // mobile networks' two, for which a call would cost the most
+    if (job.activation.kind == Activation::Silu) return sweep_with(Inlined<Activation::Silu>{});
+    if (job.activation.kind == Activation::Hardswish) return sweep_with(Inlined<Activation::Hardswish>{});
+  }
+  sweep_with([f = job.activation, mask = job.mask](const auto at, auto z) MABN_ALWAYS {
+    if (f.kind == Activation::Relu) [[likely]] return at.rectify({Activation::Relu}, z, mask);
+    if (f.kind == Activation::None) return z;
+    if (f.kind == Activation::Relu6) return at.rectify({Activation::Relu6}, z, mask);
+    if (f.kind == Activation::LeakyRelu) return at.rectify({Activation::LeakyRelu, f.slope}, z, mask);
+    return gated_value({f.kind}, z);
   });
 }
 
@@ -147,7 +107,7 @@ void compute(const DoubleBackward& job) {
 // the domain and channel, so that a large mean cannot cancel the variance. 16-bit values leave fp64
 // enough digits without.
 template <class T, class A = Wide<T>>
-void compute(const Statistics& job) {
+void compute(const Statistics job) {
   constexpr bool kPivots = sizeof(T) > 2;
   const Problem& problem = job.problem;
   const int64_t channels = problem.channels, channel_stride = problem.channels_last ? 1 : problem.positions;
@@ -164,10 +124,13 @@ void compute(const Statistics& job) {
     const auto offset = kPivots ? at.read(x) - at.coefficient(pivot) : at.read(x);
     return Terms<std::decay_t<decltype(offset)>>{offset, offset * offset};
   });
-  for_each_total(problem, totals, [&](int64_t i, double sum, double squares) {
-    const double count = std::max<int64_t>(counts[i / channels], 1), offset = sum / count;
-    record<A>(job, i, count, pivots[i] + offset, std::max(squares / count - offset * offset, 0.0));
-  });
+  for (int64_t d = 0; d < problem.domains; ++d) {
+    const double count = std::max<int64_t>(counts[d], 1), *sums = totals.data() + 2 * d * channels;
+    for (int64_t c = 0, i = d * channels; c < channels; ++c, ++i) {
+      const double offset = sums[c] / count, var = sums[channels + c] / count - offset * offset;
+      record<A>(job, i, count, pivots[i] + offset, std::max(var, 0.0));
+    }
+  }
 }
 
 template <class Job>

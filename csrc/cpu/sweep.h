@@ -12,14 +12,21 @@
 #include "kernels.h"
 #include "site.h"
 
+#define BODY(site) (const auto site) MABN_ALWAYS
+
 namespace mabn::cpu {
 
 constexpr int64_t kTiles = 64;        // enough to balance the threads, with few partial sums
 constexpr int64_t kLongestSum = 512;  // terms that one fp32 lane adds before its sum is set aside
 constexpr int64_t kGrain = 1 << 15;   // elements below which a second thread doesn't pay
 
-// Outputs this large would leave the cache before their next use. Measured on a Xeon and on an EPYC.
-constexpr int64_t kStreamBytes = (kVectorBytes == 64 ? 4 : 8) << 20;
+// Outputs this large would leave the cache before their next use. Measured on a Xeon and on two EPYCs.
+inline int64_t stream_bytes() {
+#ifdef __AVX512F__
+  if (__builtin_cpu_is("intel")) return 4 << 20;
+#endif
+  return 8 << 20;
+}
 
 // Vectors in a site. They fill a cache line even in 16 bits: streaming to parts of two lines can be ten times slower.
 template <class A>
@@ -104,7 +111,7 @@ std::vector<double> sweep(const Problem& problem, bool want_sums, bool aligned, 
   const std::vector<Tile> tiles = cut_tiles(problem, want_sums);
   const int64_t count = tiles.size(), width = 2 * problem.channels;
   const int64_t elements = problem.images * problem.channels * problem.positions;
-  const bool stream = aligned && elements * int64_t{sizeof(T)} >= kStreamBytes &&
+  const bool stream = aligned && elements * int64_t{sizeof(T)} >= stream_bytes() &&
                       problem.line_length() * sizeof(T) % kCacheLine == 0;
   const Buffer<A> buffer(want_sums ? count * width : 0);
   A* const partial = buffer.data();

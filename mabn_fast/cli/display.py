@@ -58,9 +58,8 @@ class Display(Watcher):
                 table.add_row(meaning(name), *(_figure(m, scores[m]) for m in metrics), name)
             self._console.print(table)
             if advice := Counter(details.get("advice", {}).values()):
-                self.say(
-                    f"Behind the guard, of the domains: {', '.join(f'{n:,} {_ADVICE[word]}' for word, n in advice.items())}."
-                )
+                counts = ", ".join(f"{n:,} {_ADVICE[word]}" for word, n in advice.items())
+                self.say(f"Behind the guard, of the domains: {counts}.")
             if details["step_size"] is not None:
                 self.say(f"Adapting moved the adapted weights by {details['step_size']:.2g} of their size.")
         if harm := results.get("adapting_hurt"):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mabn_fast.functional import convolution, frozen
+from mabn_fast.functional import convolution, frozen, packed
 from mabn_fast.functional.arguments import PLAIN_TYPES
 from mabn_fast.functional.plan import Plan, records_gradient
 from mabn_fast.kernels.activations import Activation, operands
@@ -66,4 +66,5 @@ def convolution_norm(
     if domain is None:  # in the shape of their gradients
         gamma, beta = gamma.flatten(), beta.flatten()
     sums = convolution.recorded(kernels, x, weight, bias, sums)
-    return frozen.run_checked(sums, residual, gamma, beta, mean, var, domain, plan, known=(y, mask))
+    run = packed.run_checked if packed.suits(plan, mask) else frozen.run_checked
+    return run(sums, residual, gamma, beta, mean, var, domain, plan, known=(y, mask))

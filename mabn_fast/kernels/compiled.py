@@ -42,11 +42,11 @@ def _dense(problem: Problem, t: Tensor) -> Tensor:
     return t.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def _all_dense(problem: Problem, *tensors: MaybeTensor) -> list[MaybeTensor]:
+def all_dense(problem: Problem, *tensors: MaybeTensor) -> list[Any]:
     return [t if t is None else _dense(problem, t) for t in tensors]
 
 
-def _rows(*tables: MaybeTensor) -> list[MaybeTensor]:
+def dense_rows(*tables: MaybeTensor) -> list[MaybeTensor]:
     """Tables with dense rows. A slice of a wider table needs no copy."""
     return [t if t is None or t.stride(-1) == 1 else t.contiguous() for t in tables]
 
@@ -73,7 +73,7 @@ def new_activation(like: Tensor, is_second: bool = False) -> Tensor:
     return part.as_strided(like.shape, like.stride()).detach()  # autograd forbids changing a view in place
 
 
-def _new_sums(problem: Problem, like: Tensor) -> Tensor:
+def new_sums(problem: Problem, like: Tensor) -> Tensor:
     shape = (like.shape[1],) if problem.domain is None else (problem.num_domains, like.shape[1])
     return like.new_empty(shape, dtype=table_dtype(like.dtype))
 
@@ -110,7 +110,7 @@ class Compiled:
         if want_mask:
             lines, length = _lines(problem, x)
             mask = x.new_empty((lines, (length + 7) // 8), dtype=torch.uint8)
-        inputs = x, *_all_dense(problem, residual), *_rows(norm.mean, norm.var, norm.weight, bias)
+        inputs = x, *all_dense(problem, residual), *dense_rows(norm.mean, norm.var, norm.weight, bias)
         self._launch("forward", inputs, problem, norm.eps, *operands(activation), y, mask)
         return y, mask
 
@@ -130,12 +130,12 @@ class Compiled:
         results = (
             new_activation(dy) if want[0] else None,
             new_activation(dy, is_second=True) if want[1] else None,
-            _new_sums(problem, dy) if want[2] else None,
-            _new_sums(problem, dy) if want[2] else None,
+            new_sums(problem, dy) if want[2] else None,
+            new_sums(problem, dy) if want[2] else None,
         )
         activation, mask, bias, residual = derivative
-        tables = _rows(p, q, share, norm.mean, norm.var, norm.weight, bias)
-        inputs = dy, *_all_dense(problem, x, residual), mask, *tables
+        tables = dense_rows(p, q, share, norm.mean, norm.var, norm.weight, bias)
+        inputs = dy, *all_dense(problem, x, residual), mask, *tables
         self._launch("backward", inputs, problem, norm.eps, *operands(activation), *results)
         return results
 
@@ -155,18 +155,26 @@ class Compiled:
             new_activation(dy) if want[0] else None,
             new_activation(dy, is_second=True) if want[1] else None,
             new_activation(dy) if want[2] and is_gated else None,
-            _new_sums(problem, dy) if want[3] else None,
-            _new_sums(problem, dy) if want[3] and is_gated else None,
+            new_sums(problem, dy) if want[3] else None,
+            new_sums(problem, dy) if want[3] and is_gated else None,
         )
-        x, residual, u, v = _all_dense(problem, x, residual, *cotangents[:2])
-        inputs = dy, x, residual, mask, u, v, *_rows(*cotangents[2:], norm.mean, norm.var, norm.weight, bias)
+        x, residual, u, v = all_dense(problem, x, residual, *cotangents[:2])
+        inputs = (
+            dy,
+            x,
+            residual,
+            mask,
+            u,
+            v,
+            *dense_rows(*cotangents[2:], norm.mean, norm.var, norm.weight, bias),
+        )
         self._launch("double_backward", inputs, problem, norm.eps, *operands(activation), *results)
         return results
 
     def statistics(
         self, problem: Problem, x: Tensor, running: Running | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        results = _new_sums(problem, x), _new_sums(problem, x), _new_sums(problem, x)
+        results = new_sums(problem, x), new_sums(problem, x), new_sums(problem, x)
         tracked = (running.mean, running.var, running.batches) if running else (None, None, None)
         momentum = running.momentum if running else 0.0
         self._launch("statistics", (_dense(problem, x),), problem, momentum, *results, *tracked)

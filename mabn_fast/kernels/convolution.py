@@ -29,6 +29,7 @@ _CHANNEL_STEP, _STEM_CHANNELS = 32, 16  # as in convolution.h
 _FILTER_COST, _TRANSFORM_COST = 300, 16
 _FEWEST_PIXELS, _FEWEST_CHANNELS, _FEWEST_PRODUCTS = 4, 64, 1 << 23
 _CHEAP_IN_TORCH = 20480  # values of one image, up to which torch itself uses a plain matrix product
+_MOST_TERMS, _TERMS_A_CHANNEL = 4096, 64  # in a weight's gradient of ours. With more pixels, torch wins
 _TUNED_VARIANTS = ("avx2", "avx512")  # on the baseline, only Winograd's algorithm is sure to beat torch
 _LAYOUTS = torch.contiguous_format, torch.channels_last
 
@@ -194,14 +195,19 @@ class Pointwise(Kernels):
     algorithm, reads_planes = "direct", True
 
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
-        """One image is a matrix in either layout, and their product is a much cheaper call."""
-        if len(x) > 1:
-            return super().correlate(x, dy)
+        """Over few pixels, this is the same kernel with the axes swapped: each input channel is a pixel, each
+        pixel a term, and dy the weight."""
         outputs, inputs = self.stock.weight_shape[:2]
-        dweight = torch.empty(
-            self.stock.weight_shape, dtype=x.dtype, device=x.device, memory_format=self.layout
+        if x.numel() // inputs > min(_MOST_TERMS, _TERMS_A_CHANNEL * min(inputs, outputs)):
+            return super().correlate(x, dy)
+        shape = self.stock.weight_shape
+        dweight = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=self.layout)
+        terms, weight = (
+            x.transpose(0, 1).reshape(1, inputs, -1, 1),
+            dy.transpose(0, 1).reshape(outputs, -1, 1, 1),
         )
-        torch.mm(dy.reshape(outputs, -1), x.reshape(inputs, -1).T, out=dweight.view(outputs, inputs))
+        y = dweight.view(1, outputs, inputs, 1)
+        self._convolve(self._readable(terms.transpose(1, 2)), weight, y, self._geometry, False)
         return dweight
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from mabn_fast.kernels import blend, convolution
+from mabn_fast.kernels import blend, convolution, packed
 from mabn_fast.kernels.compiled import Compiled
 from mabn_fast.kernels.convolution import Kernels, Stock, Use
 
@@ -40,6 +40,7 @@ class Cpu(Native):
     def __init__(self, name: str, variant: str) -> None:
         super().__init__(name, variant)
         convolution.declare(variant)
+        self.packing = packed.Packing(variant)
         self.move_channels = getattr(torch.ops, f"mabn_fast_{variant}").move_channels.default
 
     def convolution(self, stock: Stock, dtype: torch.dtype, channels_last: bool, use: Use) -> Kernels | Stock:

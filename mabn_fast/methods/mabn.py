@@ -14,6 +14,7 @@ from mabn_fast.data import Batch
 from mabn_fast.engine import Stage, Tensors, Update
 from mabn_fast.engine.stage import Schedule
 from mabn_fast.errors import UserError
+from mabn_fast.functional.packed import for_meta_gradient
 from mabn_fast.methods.base import Method, Problem, group_means
 from mabn_fast.methods.options import MamlOptions
 from mabn_fast.methods.own_adaptation import OwnAdaptation
@@ -130,7 +131,8 @@ class Mabn(Method):
         self, values: list[Tensor], support: Batch, second_order: bool
     ) -> tuple[list[Tensor], Carry]:
         for _ in range(self.options.inner_steps):
-            (_, self_supervised), carry = self.scope.on_support(values, support)
+            with for_meta_gradient(second_order):
+                (_, self_supervised), carry = self.scope.on_support(values, support)
             # A domain's loss depends on its own values alone, so the sum's gradient holds every domain's.
             loss = group_means(self_supervised, support).sum()
             gradients = torch.autograd.grad(

@@ -50,8 +50,12 @@ def markdown_tables(study: Comparison, lines: list[Line]) -> Iterator[str]:
             rows = [_row(line, escaped(line.row), keys, study.classifies) for line in others]
             yield from ("#### Controls and other rows", _table(["Method", "Row", "Runs", *names], rows))
         if timed := [line for line in own if (line.is_headline or line.is_stream) and line.seconds_per_image]:
-            header = ["Method", "Row", "Training (s)", "Adapting and predicting (ms an image)", "Peak (MB)"]
-            yield from ("#### Time and memory", _table(header, list(map(_costs, timed))))
+            header = ["Method", "Row", "Training (s)", "Adapting and predicting (ms an image)"]
+            header += ["Peak (MB)"] * any(line.peak_bytes for line in timed)  # only a stream measures it
+            yield from (
+                "#### Time and memory",
+                _table(header, [_costs(line)[: len(header)] for line in timed]),
+            )
     yield from _legend(lines)
 
 

@@ -28,6 +28,8 @@ from torchvision.models import ResNet, VisionTransformer
 from torchvision.models.resnet import BasicBlock
 
 from mabn_fast import revert
+from mabn_fast.kernels import native
+from mabn_fast.kernels.packed import Packing
 
 HIDDEN, OUTPUT, SUPPORT, ALPHA, LAMBDA = 8, 4, 2, 0.05, 0.3
 
@@ -161,12 +163,17 @@ def test_a_query_in_many_uneven_parts_gives_the_same_gradient(monkeypatch):
     assert_same_meta_gradient(method, paper, episodes)
 
 
-def test_a_resnets_meta_gradient_equals_a_loop_over_domains():
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_resnets_meta_gradient_equals_a_loop_over_domains(monkeypatch, layout):
     method, paper = build(ResNet(BasicBlock, [1, 1, 1, 1], CLASSES), support=SUPPORT)
+    method.to(memory_format=layout)
+    packs, room_for = [], Packing.room_for
+    monkeypatch.setattr(Packing, "room_for", lambda *call: packs.append(1) or room_for(*call))
     assert len(trained_by(method.meta_updates()[0])) == 2 * (12 + 2)  # the two heads' layers too
     for parameter in set(paper.parameters()) - set(affines(paper)):
         parameter.requires_grad_(False)
     assert_same_meta_gradient(method, paper, draw(size=3, pixels=16))
+    assert len(packs) == 9 or layout != torch.channels_last or native.cpu().variant == "baseline"
 
 
 VARIANTS = {

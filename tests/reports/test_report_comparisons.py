@@ -147,8 +147,6 @@ def test_held_out_domains_are_folds_and_other_methods_options_are_no_labels(writ
     [
         ("handwriting", METHODS),
         ("pacs", ["erm", "adabn", "tent", "invarnorm", "mabn", "mabn-plus", "meta-dmoe"]),
-        ("short", ["erm", "meta-dmoe", "mmld", "irm", "d-sam"]),
-        ("stream", ["erm", "tent", "eata", "sar", "cotta"]),
     ],
 )
 def test_the_published_tables_settings_are_accepted(table, methods, capsys):

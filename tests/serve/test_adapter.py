@@ -40,7 +40,8 @@ def as_tensor(files):
 @pytest.mark.parametrize("adapted", [False, True])
 def test_predictions_are_the_stock_models(adapter, trained, sites, adapted, any_outputs):
     files, site = files_in(sites / "new"), adapter.adapt(sites / "new") if adapted else None
-    expected = stock_model(trained(), site and table(site))(prepared(files)).softmax(1)
+    scale, shift = site.change.outputs["classifier"] if site else (1, 0)
+    expected = (scale * stock_model(trained(), site and table(site))(prepared(files)) + shift).softmax(1)
     assert_close(adapter.probabilities(files, site), expected)
     assert adapter.predict(files, site) == [CLASSES[index] for index in expected.argmax(1)]
 
