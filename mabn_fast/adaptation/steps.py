@@ -12,6 +12,7 @@ from mabn_fast.adaptation.blend import in_turn
 from mabn_fast.adaptation.logits import logits_of
 from mabn_fast.adaptation.online import entropy, samples
 from mabn_fast.errors import UserError
+from mabn_fast.nn.inner_step import inner_gradients
 from mabn_fast.nn.norms import Norms
 
 InnerLoss = Callable[[Any], Tensor]  # of the model's outputs for one domain's images
@@ -42,7 +43,7 @@ class GradientSteps(nn.Module):
                 change = torch.zeros_like(tables, requires_grad=True)
                 outputs = outputs_by_domain(norms, _changed(tables, change, own), images)
                 loss = total([*map(self.inner_loss or self._entropy, outputs)], "inner loss")
-                (gradient,) = torch.autograd.grad(loss, change, create_graph=is_learning, allow_unused=True)
+                (gradient,) = inner_gradients(loss, [change], is_learning, allow_unused=True)
             if gradient is None:  # the default loss has parameters of its own, so `total` can't tell
                 raise UserError("Gradient steps need outputs that have a gradient for gamma and beta.")
             tables = _changed(tables, -FIRST_RATE / len(norms) * trust * rates * gradient, own)

@@ -13,6 +13,7 @@ from mabn_fast.engine import Tensors, Update
 from mabn_fast.methods.base import Method, Problem
 from mabn_fast.methods.options import DomainOptions
 from mabn_fast.models.network import Network
+from mabn_fast.nn.inner_step import inner_gradients, refusing_checkpoints
 from mabn_fast.nn.norms import Columns, folded_affine
 
 WIDTH, INNER_LR = 32, 0.1
@@ -31,6 +32,7 @@ class ArmLl(Method):
     def joint_updates(self) -> list[Update]:
         return [self.joint_update(self.joint_loss, domains=self.batch_domains)]
 
+    @refusing_checkpoints()
     def joint_loss(self, batch: Batch) -> Tensor:
         weights: Tensors = dict(self.network.named_parameters())
         chunks = batch.augmented().split(batch.size)
@@ -62,5 +64,5 @@ class ArmLl(Method):
     def _step(self, weights: Tensors, images: Tensor, create_graph: bool) -> Tensors:
         with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
             loss = self.critic(self.predict(images, weights)).norm()
-        gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=create_graph)
+        gradients = inner_gradients(loss, list(weights.values()), create_graph)
         return {name: w - INNER_LR * g for (name, w), g in zip(weights.items(), gradients, strict=True)}

@@ -18,12 +18,13 @@ from mabn_fast.functional.packed import for_meta_gradient
 from mabn_fast.methods.base import Method, Problem, group_means
 from mabn_fast.methods.options import MamlOptions
 from mabn_fast.methods.own_adaptation import OwnAdaptation
-from mabn_fast.methods.scopes import SCOPES, Carry, Losses, Scope
+from mabn_fast.methods.scopes import SCOPES, Carry, Losses, Scope, Weights
 from mabn_fast.models.auxiliary import Auxiliary
 from mabn_fast.models.byol import Byol
 from mabn_fast.models.mae import MaskedAutoencoder
 from mabn_fast.models.network import Network
 from mabn_fast.models.rotation import Rotation
+from mabn_fast.nn.inner_step import inner_gradients, refusing_checkpoints
 from mabn_fast.options import FRACTION, between, option
 
 _PASS_PIXELS = 4 * 224**2  # in one pass over the query, on a CPU. Fewer would be slower
@@ -135,9 +136,7 @@ class Mabn(Method):
                 (_, self_supervised), carry = self.scope.on_support(values, support)
             # A domain's loss depends on its own values alone, so the sum's gradient holds every domain's.
             loss = group_means(self_supervised, support).sum()
-            gradients = torch.autograd.grad(
-                loss, values, create_graph=second_order, retain_graph=True, materialize_grads=True
-            )
+            gradients = inner_gradients(loss, values, second_order, retain_graph=True, materialize_grads=True)
             values = [v - self.options.inner_lr * g for v, g in zip(values, gradients, strict=True)]  # Eq. 3
         return values, carry
 
@@ -155,7 +154,8 @@ class Mabn(Method):
     def meta_updates(self) -> list[Update]:
         head = self.auxiliary.head.parameters() if self.options.learned_head else ()
         trained = dict.fromkeys([*self.scope.parameters(), *head])
-        return [self.meta_update(self.meta_loss, trained, self.options.meta_lr)]
+        loss = refusing_checkpoints()(self.meta_loss) if isinstance(self.scope, Weights) else self.meta_loss
+        return [self.meta_update(loss, trained, self.options.meta_lr)]
 
     def _follow(self) -> None:
         self.auxiliary.follow(self.network.backbone)

@@ -19,6 +19,7 @@ from mabn_fast.methods.base import Method, Problem
 from mabn_fast.methods.experts import regrouped
 from mabn_fast.methods.options import PenaltyOptions
 from mabn_fast.models.network import Network
+from mabn_fast.nn.inner_step import refusing_checkpoints
 
 TEMPERATURE, MARGIN, LOCAL_WEIGHT, CLIP = 2.0, 10.0, 0.005, 2.0
 # The authors' rate for the metric network. Adam ignores a loss's small weight, and at a rate that suits
@@ -42,6 +43,7 @@ class Masf(Method):
         update.parameters.append(([*self.metric.parameters()], rate))
         return [update]
 
+    @refusing_checkpoints()
     def joint_loss(self, batch: Batch) -> Tensor:
         first = (batch.uniform(1)[0] * batch.groups).long()
         order = (first + torch.arange(batch.groups, device=first.device)) % batch.groups

@@ -28,6 +28,7 @@ from mabn_fast.methods.base import Problem, from_pools
 from mabn_fast.methods.experts import ExpertOptions, WithExperts
 from mabn_fast.methods.options import MamlOptions
 from mabn_fast.models.network import Network
+from mabn_fast.nn.inner_step import inner_gradients, refusing_checkpoints
 from mabn_fast.options import FRACTION, option
 
 HEADS, DROPOUT = 16, 0.1
@@ -96,6 +97,7 @@ class MetaDmoe(WithExperts):
         update.parameters.append(([*self.aggregator.parameters()], self.options.aggregator_share * rate))
         return [update]
 
+    @refusing_checkpoints()
     def meta_loss(self, episodes: Batch) -> Tensor:
         """With no augmentation: the frozen statistics are those of plain images, and weights that made up
         for the difference would be wrong at test time."""
@@ -132,7 +134,7 @@ class MetaDmoe(WithExperts):
         own = {name.removeprefix("backbone."): weight for name, weight in weights.items()}
         with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
             loss = F.mse_loss(functional_call(self.network.backbone, own, images), knowledge)
-        gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=create_graph)
+        gradients = inner_gradients(loss, list(weights.values()), create_graph)
         rate = self._inner_rate(loss, gradients)
         return {name: w - rate * g for (name, w), g in zip(weights.items(), gradients, strict=True)}
 

@@ -208,7 +208,7 @@ def test_convolutions(monkeypatch):
             monkeypatch.setattr(
                 kernels, "_TUNED_VARIANTS", () if seed % 29 == 0 else native.instruction_sets()
             )
-            monkeypatch.setattr(kernels, "_MOST_TERMS", 0 if seed % 5 == 0 else 4096)
+            monkeypatch.setattr(kernels, "_MOST_TERMS", 0 if seed // len(CELLS) == 1 else 4096)
             layer, image = draw_convolution(draw, *scale)
             draw.fill(layer, dtype).weight.requires_grad_(is_trained)
             if seed % 13 == 0:

@@ -62,12 +62,11 @@ def test_a_layer_to_the_third_order(layers, layout, weight_layout, frozen):
     with Calls() as calls:
         ours = orders(fused)
     expected = orders(stock)
-    is_winograd = (stock[0].kernel_size, stock[0].stride) == ((3, 3), (1, 1))
-    names = (
-        ["convolve_winograd", "correlate_winograd"]
-        if is_winograd
-        else ["convolve_direct", "convolution_backward"]
-    )
+    names = {
+        (3, 1): ["convolve_winograd", "correlate_winograd"],
+        (1, 1): ["convolve_direct"],
+        (3, 2): ["convolve_direct", "convolution_backward"],
+    }[stock[0].kernel_size[0], stock[0].stride[0]]
     assert set(calls) == set(names[:1] if frozen else names)
     assert ours[0][0].stride() == expected[0][0].stride()
     assert_close(ours, expected, rtol=1e-9, atol=1e-15)
@@ -302,11 +301,11 @@ def test_a_convolution_that_was_changed_is_called(layers, change, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_one_images_weight_gradient_is_a_product_that_autocast_leaves_alone(layout):
+def test_one_images_weight_gradient_is_ours_and_autocast_leaves_it_alone(layout):
     stock = nn.Sequential(nn.Conv2d(64, 96, 1), PassOn()).to(memory_format=layout)
     x, dy = (torch.randn(1, channels, 5, 6).contiguous(memory_format=layout) for channels in (64, 96))
     y, (expected,) = convert(stock)(x), torch.autograd.grad(stock(x), stock[0].weight, dy)
     with Calls() as calls, torch.autocast("cpu"):
         (actual,) = torch.autograd.grad(y, stock[0].weight, dy)
-    assert not calls
+    assert calls == ["convolve_direct"]
     assert_close(actual, expected)

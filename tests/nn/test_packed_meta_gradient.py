@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
 
 import mabn_fast
 from mabn_fast.functional import plan
@@ -127,6 +128,17 @@ def test_other_layers_take_the_general_path(packs, activation, width):
     found = gradient(*by_name(mabn_fast.convert(stock), x, AFFINE))
     assert not packs
     assert_near(found, gradient(*by_name(stock, x, AFFINE)))
+
+
+def test_a_checkpointed_layer_takes_the_general_path(packs):
+    stock, x = (each.double() for each in case())
+
+    def with_checkpoint(model):
+        run, start = by_name(model, x, AFFINE)
+        return gradient(lambda values: checkpoint(run, values, use_reentrant=False), start)
+
+    assert_near(with_checkpoint(mabn_fast.convert(stock)), gradient(*by_name(stock, x, AFFINE)))
+    assert not packs
 
 
 def test_a_first_order_gradient_packs_nothing(packs):
