@@ -4,6 +4,8 @@ import csv
 import json
 import re
 import shlex
+import subprocess
+import sys
 from importlib import import_module
 from itertools import product
 from pathlib import Path
@@ -16,8 +18,11 @@ from PIL import Image
 from torchvision import models
 from trained_models import accuracy, classifier, faded, labelled
 
+import mabn_fast
 from mabn_fast import Adapter, affine_table, convert
 from mabn_fast.adaptation.registry import ADAPTATIONS
+from mabn_fast.cli.train_flags import parse_study
+from mabn_fast.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "docs" / "walk-throughs"
@@ -40,7 +45,7 @@ def follow(page):
     return run(snippets(page))
 
 
-def run(blocks, **names):
+def run(blocks, smaller=SMALLER, **names):
     """Returns the names that their Python defines."""
     for kind, text in blocks:
         if kind == "python":
@@ -51,7 +56,7 @@ def run(blocks, **names):
             for line in filter(None, text.replace("\\\n", "").splitlines()):
                 program, command, *words = shlex.split(line, comments=True)
                 assert program == "mabn-fast"
-                assert import_module(f"mabn_fast.{command}").main(words + SMALLER * (command == "train")) == 0
+                assert import_module(f"mabn_fast.{command}").main(words + smaller * (command == "train")) == 0
     return names
 
 
@@ -119,7 +124,9 @@ def test_own_model(any_outputs):
     files = write(Path("clinic"), "123")
     dim = {"save": lambda path, pixels: Image.fromarray(pixels[..., :3] // 8).save(path)}
     write(Path("training"), "123456", **dim)
+    write(Path("checked"), ("benign", "normal"))
     page = follow("own-model.md")
+    assert page["scores"]["images"] == 6
     assert page["site"].advice == "use" and Path("clinic.safetensors").exists()
     page["model"].eval().load_state_dict(torch.load("clinic.pt"))
     outputs = page["model"](torch.stack([page["preprocess"](Image.open("clinic" / file)) for file in files]))
@@ -129,7 +136,11 @@ def test_own_model(any_outputs):
 def test_study(monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # half of its time
     write(Path("pacs"), ("cartoon", "photo", "sketch"), ("dog", "horse"))
-    follow("study.md")
+    blocks = snippets("study.md")
+    Path("mine.py").write_text(dict(blocks)["python"])
+    monkeypatch.syspath_prepend(Path.cwd())
+    with mock.patch.dict(METHODS):
+        run([(kind, text) for kind, text in blocks if kind == "sh"], smaller=SMALLER[2:])
     assert {row["split"] for row in rows_of("tuning/report.csv")} == {"val"}
     rows = [row for row in rows_of("report/report.csv") if row["source"] == "ours"]
     assert len({row["group"] for row in rows}) == 4 and {row["runs"] for row in rows} == {"2"}
@@ -142,7 +153,14 @@ def test_the_readme_and_the_commands_page():
         Path(name).symlink_to(folder)
     blocks = [
         block
-        for page in ("README", "docs/deployment", "docs/checking")
+        for page in (
+            "README",
+            "docs/adapter",
+            "docs/predicting",
+            "docs/exporting",
+            "docs/checking",
+            "docs/formats",
+        )
         for block in snippets(ROOT / f"{page}.md")
     ]
     # Tested elsewhere: the scripts, a hub model and ONNX.
@@ -165,9 +183,38 @@ def test_the_readme_and_the_commands_page():
     assert json.loads(Path("scores.json").read_bytes())["sites"].keys() == {"photo", "sketch"}
 
 
+def test_the_other_pages_commands_are_accepted():
+    """They would train for long, so they are only parsed."""
+    pages = "data", "images", "methods", "meta-training", "papers", "studies"
+    for kind, text in (block for page in pages for block in snippets(ROOT / f"docs/{page}.md")):
+        for line in re.findall(r"train (--.*)", text.replace("\\\n", "")) * (kind == "sh"):
+            assert parse_study(shlex.split(line, comments=True)).runs
+
+
+def test_the_page_on_fitting():
+    known, labels = labelled(64)
+    blocks = [
+        (kind, text.replace("(labelled)", "(labelled, 4)")) for kind, text in snippets(ROOT / "docs/fit.md")
+    ]
+    dataset = [*zip(known, labels, strict=True)]
+    page = run(
+        blocks,
+        mabn_fast=mabn_fast,
+        model=classifier(),
+        source_images=known,
+        labelled=dataset,
+        unlabeled_images=faded(known),
+    )
+    assert page["site"].advice == "use" and page["adapter"].learned and page["adapter"].reference
+
+
+def test_the_tables_are_those_of_the_raw_results():
+    subprocess.run([sys.executable, ROOT / "benchmarks" / "figures", "--check"], check=True)
+
+
 def test_every_link_leads_somewhere():
     broken = []
-    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"):
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "csrc" / "README.md":
         for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
             target = page.parent / file if file else page
             text = target.read_text("utf-8") if anchor and target.exists() else ""
