@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from unittest import mock
 
 import torch
 from meta_step import FULL, our_step
@@ -28,7 +29,8 @@ if __name__ == "__main__":
     reuse_freed_memory()
     step = our_step(torch.device("cpu"), FULL)
     step()  # the heap grows to its full size
-    with Timer() as timer:
+    # Packing steps aside for a dispatch mode, which might record it.
+    with Timer() as timer, mock.patch("mabn_fast.functional.packed.is_plain_eager", lambda: True):
         step()
     for name, seconds in timer.seconds.most_common(12):
         print(f"{name:36}{seconds:6.2f} s{seconds / timer.seconds.total():6.0%}")

@@ -3,14 +3,17 @@
 import csv
 from functools import cache
 
-import imagecorruptions
 import numpy as np
 import timm
 import torch
 from PIL import Image
 from tasks import SUPPORT
 
-CORRUPTIONS = imagecorruptions.get_corruption_names("common")
+
+def corruptions():
+    import imagecorruptions  # an extra, which only these problems need
+
+    return imagecorruptions.get_corruption_names("common")
 
 
 @cache
@@ -22,6 +25,8 @@ def pretrained(name):
 
 
 def corrupted(pixels, corruption, seed=0):
+    import imagecorruptions
+
     np.random.seed(seed)  # glass blur and impulse noise ignore it
     return np.stack([imagecorruptions.corrupt(photo, 5, corruption) for photo in pixels]).astype(np.uint8)
 

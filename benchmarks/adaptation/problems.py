@@ -67,7 +67,7 @@ def imagenet_c(name, data, cache):
         supports = {"natural": support} | {a: normalise(photos.one_class(data / "pacs", a)) for a in animals}
         return Site(corruption, supports, scored, partial(accuracies, labels[rows[SUPPORT:]]))
 
-    sites = (site(*each) for each in enumerate([NO_SHIFT, *photos.CORRUPTIONS]))
+    sites = (site(*each) for each in enumerate([NO_SHIFT, *photos.corruptions()]))
     yield Problem("imagenet-c", model, normalise(photos.as_tensor(pixels[known])), sites)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mabn_fast.functional.modes import current_checkpoint
+from mabn_fast.functional.modes import current_checkpoint, is_plain_eager
 from mabn_fast.functional.plan import Plan, eager_apply
 from mabn_fast.kernels.interface import Derivative, MaybeTensor, Normaliser
 from mabn_fast.kernels.packed import WORD_BYTES, Packed
@@ -38,6 +38,7 @@ def suits(plan: Plan, mask: MaybeTensor) -> bool:
     """For a layer whose result and mask a convolution's kernel has written."""
     return (
         _IS_WANTED.get()
+        and is_plain_eager()  # the packed sizes depend on the data, so no recording could be replayed
         and (plan.channels_last and plan.activation is not None and plan.activation.kind in ("relu", "relu6"))
         and (mask is not None and mask.numel() % WORD_BYTES == 0)
         and current_checkpoint() is None  # whose second pass must save the same tensors
