@@ -41,6 +41,7 @@ def conclude(run: RunFolder) -> list[str]:
     write_atomically(picture, stacked(strips))
     return [
         f"{picture} shows digits from {_CAMERAS} new cameras, with the answers before and after adapting.",
-        f"Their images are in {cameras}. Next, score each camera, as you would your own sites:",
+        f"Wrong answers are red. The images are in {cameras}.",
+        "Next, score each camera, as you would your own sites:",
         f"    {shlex.join(['mabn-fast', 'score', str(run.path), str(cameras), '--each-site'])}",
     ]
