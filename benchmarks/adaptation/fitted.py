@@ -15,7 +15,7 @@ from real_sites import Case, keep, parser_of, scored, through
 
 
 def items(data, task):
-    site_of = {path: name for name, own in tasks.listed(data / task.dataset).items() for path in own.paths}
+    site_of = tasks.site_by_path(data, task)
     images, side = tasks.source_images(data, task)[0], zoo.KINDS["resnet"][1]
     return [*zip(images.pixels(side), images.labels.tolist(), map(site_of.get, images.paths), strict=True)]
 

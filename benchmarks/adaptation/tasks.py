@@ -70,6 +70,10 @@ def listed(folder):
     return {site: own.at(np.random.default_rng(0).permutation(len(own.paths))) for site, own in whole.items()}
 
 
+def site_by_path(data, task):
+    return {path: name for name, own in listed(data / task.dataset).items() for path in own.paths}
+
+
 def source_images(data, task):
     """Those to train on, and those held out, which stand for a site with no shift."""
     parts = [listed(data / task.dataset)[name] for name in task.sources]

@@ -24,7 +24,7 @@ FLAGS = (
 
 
 def manifest(data, task):
-    site_of = {path: name for name, own in tasks.listed(data / task.dataset).items() for path in own.paths}
+    site_of = tasks.site_by_path(data, task)
     rows = [
         (path.resolve(), f"{label:02}", site_of[path], split)
         for split, images in zip(("train", "val"), tasks.source_images(data, task), strict=True)

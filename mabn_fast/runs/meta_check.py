@@ -49,6 +49,5 @@ def _trials(evaluator: Evaluator, count: int, shift: float) -> Iterator[Trial]:
 def _scored(evaluator: Evaluator, images: Tensor, labels: Tensor, change: Change) -> tuple[float, int]:
     task = evaluator.method.task
     outputs = torch.cat([evaluator.subject(each, change) for each in images.split(evaluator.batch_size)])
-    return float(task.losses(outputs, labels).mean()), int(
-        (outputs.argmax(1) != labels).sum()
-    ) if task.classes else 0
+    errors = int((outputs.argmax(1) != labels).sum()) if task.classes else 0
+    return float(task.losses(outputs, labels).mean()), errors

@@ -1,4 +1,4 @@
-"""The formats of image files. To add one, write its reader in a file of this folder, and give it a row.
+"""The formats of image files.
 
 To add a format, write its reader in a new file here, and add a row to `FORMATS`. The suffixes choose a
 folder's images, and the signature, a regular expression for a file's first 132 bytes, chooses the reader.
