@@ -11,13 +11,15 @@ namespace mabn::cpu {
 
 template <class A>
 struct Chunk {
-  static constexpr int kDepth = 64, kWidth = 256 / sizeof(A);  // the most terms and outputs
-  static constexpr int kVectors = kWidth / kLanes<A>;
-  static constexpr int kAhead = 4;  // `sources` has this many entries past the last pixel
+  static constexpr int kDepth = 64, kStrip = 256 / sizeof(A);  // the most terms, and the outputs of one strip
+  static constexpr int kStrips = kVectorBytes == 64 ? 2 : 1, kWidth = kStrips * kStrip;
+  static constexpr int kStripVectors = kStrip / kLanes<A>, kVectors = kStrips * kStripVectors;
+  static constexpr int kAhead = 6;  // `sources` has this many entries past the last pixel
   using V = Lanes<A>;
   using Row = V[kVectors];
+  using StripRow = V[kStripVectors];
 
-  const Row* weights;
+  const StripRow* weights[kStrips];  // each has a row for every term
   int64_t depth, vectors;
   const A* const* sources;  // each pixel's terms,
   int64_t start;            // from this offset on
@@ -27,21 +29,28 @@ struct Chunk {
 
   // Fetched while multiplying, since these addresses jump too far for the CPU to foresee.
   const int64_t* targets;  // for each pixel, the offset of a run to be used
-  const A* written[3];     // in these, up to the first null
-  const A* upcoming;       // the next chunk of the weight,
+  const A* written[3];     // in these, up to the first null,
+  int64_t strip_step;      // and from there to the next strip's
+  const A* upcoming[kStrips];  // the next chunk of the weight,
   int64_t upcoming_stride;  // in runs this far apart
 
   // Whether it pays, by a sample, and changes nothing.
   bool should_skip_zeros(int64_t pixels) const {
     constexpr int kSamples = 7;
-    if (places || depth < kDepth || vectors < kVectors) return false;
+    if (places || depth < kDepth || vectors % kStripVectors) return false;
     int terms = 0;
-    for (int i = 0; i < kSamples; ++i) terms += std::popcount(nonzeros(pixels * (2 * i + 1) / (2 * kSamples)));
+    for (int i = 0; i < kSamples; ++i) {
+      const int64_t pixel = pixels * (2 * i + 1) / (2 * kSamples);
+      terms += std::popcount(vectors == kVectors ? nonzeros<1>(pixel) : nonzeros<kStrips>(pixel));
+    }
     return terms < densest() * kSamples * kDepth && has_finite_weights();
   }
 
   void multiply(int64_t begin, int64_t end, bool skips_zeros) const {
-    if (skips_zeros) return add_nonzero_terms(*this, begin, end);
+    // It takes eight sums to keep the multipliers busy. If one pixel has too few, two go together. They skip only
+    // the zeros that they share, but with neighbours that is most.
+    if (skips_zeros && vectors == kVectors) return add_nonzero_terms<1, kVectors>(*this, begin, end);
+    if (skips_zeros) return add_nonzero_terms<kStrips, kStripVectors>(*this, begin, end);
     for (int64_t j = 0; j < vectors; j += 4)
       unrolled<4>([&](auto less) MABN_ALWAYS {
         constexpr int Vectors = 4 - less, Rows = std::min(2 * kRegisterRows / Vectors, 6);
@@ -50,7 +59,7 @@ struct Chunk {
   }
 
  private:
-  // Skipping needs a load for every product, and repays that below this share of nonzeros. A Xeon's 512-bit
+  // Skipping needs a load for nearly every product, and repays that below this share of terms. A Xeon's 512-bit
   // multipliers outrun its loads the most.
   static double densest() {
 #ifdef __AVX512F__
@@ -63,8 +72,9 @@ struct Chunk {
   bool has_finite_weights() const {
     constexpr int kSums = 8;
     V sums[kSums] = {};
-    for (const V* w = weights[0]; w < weights[0] + kDepth * kVectors; w += kSums)
-      unrolled<kSums>([&](int j) MABN_ALWAYS { sums[j] += w[j]; });
+    for (int strip = 0; strip < vectors / kStripVectors; ++strip)
+      for (const V *w = weights[strip][0], *end = w + kDepth * kStripVectors; w < end; w += kSums)
+        unrolled<kSums>([&](int j) MABN_ALWAYS { sums[j] += w[j]; });
     unrolled<kSums - 1>([&](int j) MABN_ALWAYS { sums[0] += sums[j + 1]; });
     return !nonzero_lanes(sums[0] - sums[0]);
   }
@@ -83,10 +93,16 @@ struct Chunk {
     return to_bits<kLanes<A>>(v != 0);
   }
 
-  MABN_INLINE uint64_t nonzeros(int64_t pixel) const {
-    const A* from = x(pixel);
+  // The terms that any of these pixels has.
+  template <int Rows>
+  MABN_INLINE uint64_t nonzeros(int64_t first) const {
+    using Bits = decltype(V{} == V{});
     uint64_t bits = 0;
-    for (int i = 0; i < kDepth; i += kLanes<A>) bits |= nonzero_lanes(load_raw<V>(from + i)) << i;
+    for (int i = 0; i < kDepth; i += kLanes<A>) {
+      Bits any{};  // of two values' bits, which are those of a zero only if both are
+      unrolled<Rows>([&](int r) MABN_ALWAYS { any |= load_raw<Bits>(x(first + r) + i); });
+      bits |= nonzero_lanes((V)any) << i;
+    }
     return bits;
   }
 
@@ -96,27 +112,34 @@ struct Chunk {
       __builtin_prefetch(reinterpret_cast<const char*>(run) + at, 0, Locality);
   }
 
-  MABN_INLINE void prefetch(int64_t pixel) const {
-    if (!places) prefetch_run<3>(x(pixel + kAhead));
-    for (int i = 0; i < 3 && written[i]; ++i) prefetch_run<2>(opaque(written[i] + targets[pixel]));
-    if (pixel < kDepth) prefetch_run<2>(opaque(upcoming + pixel * upcoming_stride));
+  MABN_INLINE void prefetch(int64_t pixel, int strip) const {
+    if (!places && strip == 0) prefetch_run<3>(x(pixel + kAhead));
+    for (int i = 0; i < 3 && written[i]; ++i) prefetch_run<2>(opaque(written[i] + targets[pixel] + strip * strip_step));
+    if (pixel < kDepth) prefetch_run<2>(opaque(upcoming[strip] + pixel * upcoming_stride));
   }
 
   // These take the chunk by value, so that the compiler knows that no store changes it.
-  [[gnu::noinline]] static void add_nonzero_terms(const Chunk c, int64_t pixel, int64_t end) {
-    uint64_t next = c.nonzeros(pixel);
-    for (Row* kept = c.sums; pixel < end; ++pixel, kept = opaque(kept + 1)) {
-      const A* x = c.x(pixel);
-      uint64_t bits = std::exchange(next, c.nonzeros(pixel + 1));
-      c.prefetch(pixel);
-      Row sums;
-      unrolled<kVectors>([&](int j) MABN_ALWAYS { sums[j] = c.continues ? (*kept)[j] : V{}; });
+  template <int Rows, int Vectors>
+  [[gnu::noinline]] static void add_nonzero_terms(Chunk c, int64_t first, int64_t end) {
+    uint64_t next = c.nonzeros<Rows>(first);
+    for (; first + Rows <= end; first += Rows, c.sums = opaque(c.sums + Rows)) {
+      const A* x[Rows];
+      unrolled<Rows>([&](int r) MABN_ALWAYS { x[r] = c.x(first + r); });
+      uint64_t bits = std::exchange(next, c.nonzeros<Rows>(first + Rows));
+      each<Rows, Vectors / kStripVectors>([&](int r, int strip) MABN_ALWAYS { c.prefetch(first + r, strip); });
+      V sums[Rows][Vectors] = {};
+      if (c.continues) each<Rows, Vectors>([&](int r, int j) MABN_ALWAYS { sums[r][j] = c.sums[r][j]; });
       for (; bits; bits &= bits - 1) {
         const unsigned i = std::countr_zero(bits);
-        unrolled<kVectors>([&](int j) MABN_ALWAYS { sums[j] += x[i] * c.weights[i][j]; });
+        each<Vectors / kStripVectors, kStripVectors>([&](int strip, int j) MABN_ALWAYS {
+          const V w = Rows > 1 ? in_register(c.weights[strip][i][j]) : c.weights[strip][i][j];
+          unrolled<Rows>([&](int r) MABN_ALWAYS { sums[r][strip * kStripVectors + j] += x[r][i] * w; });
+        });
       }
-      unrolled<kVectors>([&](int j) MABN_ALWAYS { (*kept)[j] = sums[j]; });
+      each<Rows, Vectors>([&](int r, int j) MABN_ALWAYS { c.sums[r][j] = sums[r][j]; });
     }
+    if constexpr (Rows > 1)
+      if (first < end) add_nonzero_terms<1, Vectors>(c, first, end);
   }
 
   template <int Rows, int Vectors>
@@ -124,25 +147,25 @@ struct Chunk {
     for (; first + Rows <= end; first += Rows, c.sums += Rows) {
       const A* x[Rows];
       unrolled<Rows>([&](int r) MABN_ALWAYS { x[r] = c.x(first + r); });
-      if (vector == 0)
-        for (int r = 0; r < Rows; ++r) c.prefetch(first + r);
+      if (vector % kStripVectors == 0)
+        for (int r = 0; r < Rows; ++r) c.prefetch(first + r, vector / kStripVectors);
       V sums[Rows][Vectors] = {};
       V* kept = opaque(*c.sums + vector);
       if (c.continues) each<Rows, Vectors>([&](int r, int j) MABN_ALWAYS { sums[r][j] = kept[r * kVectors + j]; });
       const auto add = [&](int64_t place, const V* w) MABN_ALWAYS {
         each<Rows, Vectors>([&](int r, int j) MABN_ALWAYS { sums[r][j] += x[r][place] * w[j]; });
       };
-      const V* w = c.weights[0] + vector;
+      const V* w = c.weights[vector / kStripVectors][0] + vector % kStripVectors;
       int64_t i = 0;
       if (c.places) {
 #pragma GCC unroll 1
-        for (; i < c.depth; ++i, w += kVectors) add(c.places[i], w);
+        for (; i < c.depth; ++i, w += kStripVectors) add(c.places[i], w);
       }
 #pragma GCC unroll 1
-      for (; i + 4 <= c.depth; i += 4, w = opaque(w + 4 * kVectors))
-        unrolled<4>([&](int u) MABN_ALWAYS { add(i + u, w + u * kVectors); });
+      for (; i + 4 <= c.depth; i += 4, w = opaque(w + 4 * kStripVectors))
+        unrolled<4>([&](int u) MABN_ALWAYS { add(i + u, w + u * kStripVectors); });
 #pragma GCC unroll 1
-      for (; i < c.depth; ++i, w += kVectors) add(i, w);
+      for (; i < c.depth; ++i, w += kStripVectors) add(i, w);
       each<Rows, Vectors>([&](int r, int j) MABN_ALWAYS { kept[r * kVectors + j] = sums[r][j]; });
     }
     if constexpr (Rows > 1)

@@ -92,6 +92,7 @@ struct Division {
         band.take(x, piece.image, std::min(top, bottom), bottom, piece.channel, piece.channels);
         work(piece, band);
       }
+      finish_streaming();
     });
   }
 };
@@ -128,10 +129,10 @@ template <class A, int Pixels>
                                 A* rows, int64_t row_stride, const A* y, int64_t y_step) {
   using V = Lanes<A>;
   for (int64_t c = 0; c < channels; c += kLanes<A>) {
-    if (y && !taps.empty())
+    if (!taps.empty())
       unrolled<Pixels>([&](int i) MABN_ALWAYS {
         __builtin_prefetch(taps.back().first + c + (i + 2 * Pixels) * step, 0, 2);
-        __builtin_prefetch(y + c + i * y_step, 0, 2);
+        if (y) __builtin_prefetch(y + c + i * y_step, 0, 2);
       });
     V sums[Pixels] = {};
     const auto add = [&](auto left) MABN_ALWAYS {
@@ -183,7 +184,7 @@ void launch(const Convolution& job) {
             A* sums = rows.data() + ((row - piece.top) % lines * y.width + column) * row_stride;
             const A* target = static_cast<A*>(y.data) + y.offset(piece.image, row * y.width + column, piece.channel);
             add({taps.data(), used}, advance * band.stride, piece.channels, sums, period * row_stride,
-                y.channels_last ? target : nullptr, period * y.channels);
+                y.channels_last && !writer.streams ? target : nullptr, period * y.channels);
           }
         if (const int64_t held = (row - piece.top) % lines + 1; held == lines || row + 1 == piece.bottom)
           writer.write(rows.data(), row_stride,

@@ -2,6 +2,8 @@
 // and of its gradients too.
 //
 // A thread takes a block of pixels and a group of outputs, and adds up their product a chunk at a time (chunk.h).
+#include <unistd.h>
+
 #include <memory>
 #include <vector>
 
@@ -47,7 +49,8 @@ struct Product {
   const bool is_scattered = is_stem(job);  // then all the terms are one run, each with a place of its own
   const int64_t runs = is_scattered ? 1 : taps, run_terms = job.x.channels * (is_scattered ? taps : 1);
   const int64_t run_chunks = divide_up(run_terms, C::kDepth), chunks = runs * run_chunks;
-  const int64_t pixels = job.y.count * down.count * across.count, groups = divide_up(job.y.channels, C::kWidth);
+  const int64_t pixels = job.y.count * down.count * across.count;
+  const int64_t width = group_width(), groups = divide_up(job.y.channels, width);
   const int64_t blocks = count_blocks();
   const std::vector<int64_t> weight_places =
       find_places(job.weight.row_stride, job.weight.column_stride, job.weight.input_stride, true);
@@ -58,12 +61,18 @@ struct Product {
 
   int64_t first_term(int64_t chunk) const { return chunk / run_chunks * run_terms + chunk % run_chunks * C::kDepth; }
 
-  const A* weights(int64_t chunk, int64_t group) const {
-    return static_cast<const A*>(job.weight.data) + group * C::kWidth * job.weight.output_stride +
-           weight_places[first_term(chunk)];
+  const A* weights(int64_t chunk, int64_t output) const {
+    return static_cast<const A*>(job.weight.data) + output * job.weight.output_stride + weight_places[first_term(chunk)];
   }
 
  private:
+  // Two strips fill 32 KB, so they need a first cache that is larger. They also halve the pieces of work.
+  int64_t group_width() const {
+    static const bool is_roomy = sysconf(_SC_LEVEL1_DCACHE_SIZE) > 32 << 10;
+    const bool has_enough = divide_up(pixels, kBlockPixels) * divide_up(job.y.channels, C::kWidth) >= 4;
+    return is_roomy && has_enough && job.y.channels % C::kStrip == 0 ? C::kWidth : C::kStrip;
+  }
+
   int64_t count_blocks() const {
     const int64_t count = divide_up(pixels, kBlockPixels);
     return count * groups == 1 && pixels >= 2 * kFewestPixels ? 2 : count;
@@ -110,7 +119,7 @@ class Worker {
       // With planes, each pixel fetches a run of one plane, and together they fetch the pixels that come next.
       for (int64_t i = 0; i < count; ++i)
         targets_[slot + i] = y.channels_last ? y.offset(image, to.pixel + i * to.step, 0)
-                                             : y.offset(image, to.pixel + i / C::kWidth * C::kWidth, i % C::kWidth);
+                                             : y.offset(image, to.pixel + i / C::kStrip * C::kStrip, i % C::kStrip);
       if (!x.channels_last && !p.is_scattered) {
         copy_planes(x, {image, column, count, 1, 0, x.channels}, slot);
         continue;
@@ -126,7 +135,7 @@ class Worker {
 
   void compute_group(const Product<A>& p, int64_t group) {
     const Convolution& job = p.job;
-    const int64_t output = group * C::kWidth, outputs = std::min<int64_t>(C::kWidth, job.y.channels - output);
+    const int64_t output = group * p.width, outputs = std::min(p.width, job.y.channels - output);
     if (p.chunks == 0) {
       std::memset(sums_, 0, sizeof sums_);
       write(p, 0, pixels_, output, outputs, sums_);
@@ -134,22 +143,29 @@ class Worker {
     for (int64_t index = 0; index < p.chunks; ++index) {
       const bool is_last = index + 1 == p.chunks;
       const int64_t term = p.first_term(index), depth = p.first_term(index + 1) - term;
-      copy_weights(p, term, depth, output, outputs);
-      C chunk{.weights = weights_, .depth = depth, .vectors = divide_up(outputs, N),
+      C chunk{.depth = depth, .vectors = divide_up(outputs, N),
               .sources = &sources_[index / p.run_chunks * kSlots],
               .start = p.is_scattered ? 0 : index % p.run_chunks * C::kDepth,
               .places = p.is_scattered ? &p.x_places[term] : nullptr,
               .sums = sums_, .continues = index > 0, .targets = targets_, .written = {},
-              .upcoming = is_last ? p.weights(0, (group + 1) % p.groups) : p.weights(index + 1, group),
+              .strip_step = job.y.offset(0, 0, C::kStrip),
               .upcoming_stride = std::max(job.weight.input_stride, job.weight.output_stride)};
+      for (int64_t strip = 0, k = 0; k < outputs; ++strip, k += C::kStrip) {
+        copy_weights(p, term, depth, output + k, std::min<int64_t>(outputs - k, C::kStrip), weights_[strip]);
+        chunk.weights[strip] = weights_[strip];
+        chunk.upcoming[strip] = is_last ? p.weights(0, (group + 1) % p.groups * p.width + k) : p.weights(index + 1, output + k);
+      }
       const bool skips_zeros = chunk.should_skip_zeros(pixels_);
       if (!is_last) {
         chunk.multiply(0, pixels_, skips_zeros);
         continue;
       }
       const A** written = chunk.written;
-      for (const void* data : {(const void*)job.y.data, job.finish.residual, (const void*)job.finish.sums})
+      const auto fetch = [&](const void* data) {
         if (data) *written++ = static_cast<const A*>(data) + job.y.offset(0, 0, output);
+      };
+      fetch(job.finish.residual);
+      if (!p.writer.streams) fetch(job.y.data), fetch(job.finish.sums);
       const int64_t batch = job.y.channels_last ? kBatchPixels : kBatchOfPlanes;
       for (int64_t begin = 0; begin < pixels_; begin += batch) {
         const int64_t end = std::min(begin + batch, pixels_);
@@ -182,7 +198,8 @@ class Worker {
   }
 
   // A row of outputs for each term.
-  void copy_weights(const Product<A>& p, int64_t term, int64_t depth, int64_t output, int64_t outputs) {
+  void copy_weights(const Product<A>& p, int64_t term, int64_t depth, int64_t output, int64_t outputs,
+                    typename C::StripRow* strip) {
     const int64_t stride = p.job.weight.output_stride;
     const A* weight = static_cast<const A*>(p.job.weight.data) + output * stride;
     for (int64_t first = 0; first < depth; first += N) {
@@ -190,16 +207,16 @@ class Worker {
       bool is_run = true;
       for (int64_t i = 1; i < rows; ++i) is_run &= places[i] == places[0] + i;
       for (int64_t k = 0; k < outputs; k += N) {
-        auto* to = &weights_[first][k / N];
+        auto* to = &strip[first][k / N];
         if (stride == 1) {
-          for (int64_t i = 0; i < rows; ++i) to[i * C::kVectors] = load_first(weight + places[i] + k, outputs - k);
+          for (int64_t i = 0; i < rows; ++i) to[i * C::kStripVectors] = load_first(weight + places[i] + k, outputs - k);
         } else if (is_run) {
           transpose_square(weight + places[0] + k * stride, stride, outputs - k, rows, reinterpret_cast<A*>(to),
-                           C::kWidth);
+                           C::kStrip);
         } else {
           for (int64_t lane = 0; lane < N; ++lane) {
             const A* filter = weight + std::min(k + lane, outputs - 1) * stride;
-            for (int64_t i = 0; i < rows; ++i) reinterpret_cast<A*>(to)[i * C::kWidth + lane] = filter[places[i]];
+            for (int64_t i = 0; i < rows; ++i) reinterpret_cast<A*>(to)[i * C::kStrip + lane] = filter[places[i]];
           }
         }
       }
@@ -211,7 +228,8 @@ class Worker {
   std::vector<const A*> sources_;  // [runs, slots]
   Buffer<A> copy_{0};              // the block's pixels, if x has planes
   int64_t targets_[kSlots];
-  alignas(kCacheLine) typename C::Row weights_[C::kDepth], sums_[kBlockPixels];
+  alignas(kCacheLine) typename C::StripRow weights_[C::kStrips][C::kDepth];
+  alignas(kCacheLine) typename C::Row sums_[kBlockPixels];
 };
 
 template <class A>

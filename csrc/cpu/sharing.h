@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "simd.h"
 
 namespace mabn::cpu {
 
@@ -19,6 +20,7 @@ void share_out(int64_t count, const auto& run) {
         if (!taken[item].exchange(true, std::memory_order_relaxed)) work(item);
       }
     });
+    finish_streaming();
   });
 }
 

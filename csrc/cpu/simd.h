@@ -63,6 +63,15 @@ MABN_INLINE T* opaque(T* pointer) {
   return pointer;
 }
 
+// Or GCC loads a vector again for each of two uses.
+template <class V>
+MABN_INLINE V in_register(V v) {
+#ifdef __AVX2__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 template <class V>
 MABN_INLINE V load_raw(const void* from) {
   V v;
@@ -219,6 +228,19 @@ MABN_INLINE void store_raw(void* to, V v, bool stream) {
   if constexpr (sizeof v == 16) if (stream) return _mm_stream_si128(static_cast<__m128i*>(to), (__m128i)v);
 #endif
   std::memcpy(to, &v, sizeof v);
+}
+
+// Outputs this large would leave the cache before their next use. Measured on a Xeon and on two EPYCs.
+inline int64_t stream_bytes() {
+#ifdef __AVX512F__
+  if (__builtin_cpu_is("intel")) return 4 << 20;
+#endif
+  return 8 << 20;
+}
+
+template <class... Pointers>
+bool on_cache_lines(Pointers... pointers) {
+  return ((reinterpret_cast<uintptr_t>(pointers) % kCacheLine == 0) && ...);
 }
 
 // An ordinary store in a run that will reach `later`. A Xeon waits for each line that it wasn't told to fetch.

@@ -20,14 +20,6 @@ constexpr int64_t kTiles = 64;        // enough to balance the threads, with few
 constexpr int64_t kLongestSum = 512;  // terms that one fp32 lane adds before its sum is set aside
 constexpr int64_t kGrain = 1 << 15;   // elements below which a second thread doesn't pay
 
-// Outputs this large would leave the cache before their next use. Measured on a Xeon and on two EPYCs.
-inline int64_t stream_bytes() {
-#ifdef __AVX512F__
-  if (__builtin_cpu_is("intel")) return 4 << 20;
-#endif
-  return 8 << 20;
-}
-
 // Vectors in a site. They fill a cache line even in 16 bits: streaming to parts of two lines can be ten times slower.
 template <class A>
 constexpr int kWidth = std::min(4, 32 / kLanes<A>);
@@ -132,11 +124,6 @@ std::vector<double> sweep(const Problem& problem, bool want_sums, bool aligned, 
       for (int64_t i = begin; i < end; ++i) totals[tiles[t].domain * width + i] += partial[t * width + i];
   });
   return totals;
-}
-
-template <class... Pointers>
-bool on_cache_lines(Pointers... pointers) {
-  return ((reinterpret_cast<uintptr_t>(pointers) % kCacheLine == 0) && ...);
 }
 
 }  // namespace mabn::cpu

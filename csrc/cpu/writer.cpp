@@ -13,6 +13,7 @@ struct Transfer {
   uint8_t* mask;
   int64_t row_stride, y_stride, mask_stride, pixels, channels;
   Activation activation;
+  bool streams;
 };
 
 // A vector's bits, from bit `first` of a line on. No byte is written beyond the `left` that remain.
@@ -28,6 +29,9 @@ template <class A, Activation::Kind Kind, bool ForBackward>
   using V = Lanes<A>;
   constexpr int N = kLanes<A>;
   const Activation f{Kind, t.activation.slope};
+  const auto store = [&](A* to, V v, int64_t left) MABN_ALWAYS {
+    t.streams ? store_raw(to, v, true) : store_first(to, v, left);
+  };
   for (int64_t i = 0; i < t.pixels; ++i) {
     const A* row = t.rows + i * t.row_stride;
     const auto write = [&](int64_t c, int64_t left) MABN_ALWAYS {
@@ -35,9 +39,9 @@ template <class A, Activation::Kind Kind, bool ForBackward>
       const V sum = load_raw<V>(row + c);
       V z = sum * load_raw<V>(t.scale + c) + load_raw<V>(t.shift + c);
       if (t.residual) z += load_first(t.residual + at, left);
-      store_first(t.y + at, activated(f, z), left);
+      store(t.y + at, activated(f, z), left);
       if constexpr (ForBackward) {
-        if (t.sums) store_first(t.sums + at, sum + load_raw<V>(t.offset + c), left);
+        if (t.sums) store(t.sums + at, sum + load_raw<V>(t.offset + c), left);
         if (t.mask) store_bits<N>(t.mask + i * t.mask_stride, c, to_bits<N>(passes(f, z)), left);
       }
     };
@@ -64,11 +68,20 @@ template <class A, Activation::Kind Kind>
     }
 }
 
+// Every patch must then be whole cache lines. The narrowest is a panel.
+template <class A>
+bool should_stream(const Convolution& job) {
+  const int64_t line = job.y.channels * sizeof(A);
+  return job.y.channels_last && job.y.count * job.y.pixels() * line >= stream_bytes() && line % kCacheLine == 0 &&
+         kPanel<A> * sizeof(A) >= kCacheLine && on_cache_lines(job.y.data, job.finish.sums);
+}
+
 }  // namespace
 
 template <class A>
 Writer<A>::Writer(const Convolution& job)
-    : y_(job.y),
+    : streams(should_stream<A>(job)),
+      y_(job.y),
       finish_(job.finish),
       width_(job.y.channels + kLanes<A>),
       coefficients_((1 + 2 * finish_.domains) * width_) {
@@ -106,7 +119,7 @@ void Writer<A>::write(const A* rows, int64_t row_stride, const Patch& patch) con
       static_cast<A*>(y_.data) + at, from(static_cast<A*>(finish_.sums), at),
       from(finish_.mask, (patch.image * y_.pixels() + patch.pixel) * mask_bytes + patch.channel / 8),
       row_stride, y_.channels_last ? patch.step * y_.channels : y_.pixels(), patch.step * mask_bytes,
-      patch.pixels, patch.channels, finish_.activation};
+      patch.pixels, patch.channels, finish_.activation, streams};
   unrolled<Activation::kCount>([&](auto i) MABN_ALWAYS {
     constexpr auto kind = Activation::Kind(int{i});
     if (kind != t.activation.kind) return;

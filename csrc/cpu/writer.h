@@ -14,6 +14,8 @@ class Writer {
   // Row i holds pixel i's sums, in whole vectors. With a mask, the patch starts at a multiple of 8 channels.
   void write(const A* rows, int64_t row_stride, const Patch& patch) const;
 
+  const bool streams;  // past the cache, so a kernel fetches no target, and ends with finish_streaming()
+
  private:
   const Images y_;
   const Finish finish_;
