@@ -3,6 +3,7 @@
 //
 // A Team serves one domain. It deals out the channels with each(count, work), always in the same way, adds up
 // its members' values with sum(values), and has one member that leads(). No member reads what another wrote.
+// A team of one pools the images for kRun channels at a time.
 #pragma once
 
 #include <cmath>
@@ -12,9 +13,11 @@
 #ifdef __CUDACC__
 #define MABN_TEAM __device__ __forceinline__
 #define MABN_UNROLL _Pragma("unroll")
+#define MABN_SIMD
 #else
 #define MABN_TEAM inline
 #define MABN_UNROLL
+#define MABN_SIMD _Pragma("GCC unroll 1")  // or GCC unrolls the loop before it can vectorise it
 #endif
 
 namespace mabn {
@@ -42,7 +45,9 @@ class Blender {
 
  public:
   MABN_TEAM Blender(const Blend& job, int64_t domain, const Team& team)
-      : job(job), team(team), domain(domain), width(job.channels), learns(job.down != nullptr) {}
+      : job(job), team(team), domain(domain), width(job.channels), learns(job.down != nullptr),
+        first(!job.ends ? domain * job.images : domain ? within(job.ends[domain - 1], 0, job.images - 1) : 0),
+        images(job.ends ? within(job.ends[domain], first + 1, job.images) - first : job.images) {}
 
   MABN_TEAM void forward() {
     measure();
@@ -143,7 +148,7 @@ class Blender {
       const A factor = 1 / (k.unit * job.images * job.positions);
       A *const p = static_cast<A*>(job.pulls), *const q = p + job.domains * job.images * width;
       for (int64_t i = domain * job.images * width + c, n = 0; n < job.images; ++n, i += width) {
-        const A root = root_of(i), mean = (read(job.mean, i) - k.origin) / k.unit;
+        const A root = root_of(read(job.var, i)), mean = (read(job.mean, i) - k.origin) / k.unit;
         const A d_root = d.deviation + 2 * d.deviation_scatter * (root / k.unit - k.deviation);
         p[i] = read(job.var, i) >= kTiny * kTiny ? factor * d_root / root : 0;
         q[i] = factor * (d.mean + 2 * d.mean_scatter * (mean - k.mean));
@@ -155,9 +160,11 @@ class Blender {
   MABN_TEAM void measure() {
     constexpr int kLives = 0, kFar = 1, kScatter = 2, kSpread = 3, kBetween = 4, kHidden = 5;
     A sums[kHidden + kRank] = {};
+    constexpr int kRun = Team::kRun;
+    team.each(width / kRun, [&](int64_t run) { pool<kRun>(run * kRun); });
+    if constexpr (kRun > 1) team.each(width % kRun, [&](int64_t rest) { pool<1>(width - 1 - rest); });
     team.each(width, [&](int64_t c) {
-      const Channel k = channel(c, pooled(c));
-      store(job.moments, c, k);
+      const Channel k = channel(c, stored(job.moments, c));
       const A share = k.scatter / k.variance;
       sums[kLives] += k.live, sums[kScatter] += k.live * k.scatter;
       sums[kFar] += k.live * (k.mean * k.mean + (k.root - 1) * (k.root - 1));
@@ -171,7 +178,7 @@ class Blender {
     });
     team.sum(sums);
     MABN_UNROLL for (int r = 0; r < kRank; ++r) hidden[r] = sums[kHidden + r];
-    lives = sums[kLives] > 1 ? sums[kLives] : 1, count = job.seen * read(job.distinct, domain, 1);
+    lives = sums[kLives] > 1 ? sums[kLives] : 1, count = job.ends ? images : job.seen * read(job.distinct, domain, 1);
     far = sums[kFar] / lives, spread = sums[kSpread] / lives;
     gap = far - sums[kScatter] / lives / freedom();
     if (gap < 0) gap = 0;  // a NaN stays, for the guard to find
@@ -182,21 +189,31 @@ class Blender {
     summary[0] = gap, summary[1] = job.between ? sums[kBetween] / lives : spread;
   }
 
-  // This batch's, and then with those before it.
-  MABN_TEAM Moments pooled(int64_t c) const {
-    const A origin = read(job.origin, c), unit = std::sqrt(read(job.variance, c) + A(job.eps));
-    const int64_t first = domain * job.images * width + c, end = first + job.images * width;
+  // Stores the moments of N neighbouring channels: this batch's, with those before it.
+  template <int N>
+  MABN_TEAM void pool(int64_t c) const {
+    const A* const mean = static_cast<const A*>(job.mean) + first * width + c;
+    const A* const var = static_cast<const A*>(job.var) + first * width + c;
     // In fp64, and about the first image. A norm over tokens has thousands, which may be all but alike.
-    double means = 0, roots = 0, mean_squares = 0, root_squares = 0;
-    const double first_mean = read(job.mean, first), first_root = root_of(first);
-    for (int64_t i = first; i < end; i += width) {
-      const double a = read(job.mean, i) - first_mean, b = root_of(i) - first_root;
-      means += a, roots += b, mean_squares += a * a, root_squares += b * b;
+    double first_mean[N], first_root[N], means[N] = {}, roots[N] = {}, mean_squares[N] = {}, root_squares[N] = {};
+    for (int n = 0; n < N; ++n) first_mean[n] = mean[n], first_root[n] = root_of(var[n]);
+    for (int64_t i = width; i < images * width; i += width)
+      MABN_SIMD for (int n = 0; n < N; ++n) {
+        const double a = mean[i + n] - first_mean[n], b = root_of(var[i + n]) - first_root[n];
+        means[n] += a, roots[n] += b, mean_squares[n] += a * a, root_squares[n] += b * b;
+      }
+    for (int n = 0; n < N; ++n, ++c) {
+      const double each = 1.0 / images, inverse = 1 / std::sqrt(read(job.variance, c) + A(job.eps));
+      const double square = inverse * inverse * each;
+      const Moments m{A((first_mean[n] - read(job.origin, c) + means[n] * each) * inverse),
+                      A((first_root[n] + roots[n] * each) * inverse),
+                      A((mean_squares[n] - means[n] * means[n] * each) * square),
+                      A((root_squares[n] - roots[n] * roots[n] * each) * square)};
+      store(job.moments, c, job.before ? with_earlier(c, m) : m);
     }
-    const double each = 1.0 / job.images, inverse = 1 / unit, square = inverse * inverse * each;
-    const Moments m{A((first_mean - origin + means * each) * inverse), A((first_root + roots * each) * inverse),
-                    A((mean_squares - means * means * each) * square), A((root_squares - roots * roots * each) * square)};
-    if (!job.before) return m;
+  }
+
+  MABN_TEAM Moments with_earlier(int64_t c, const Moments& m) const {
     const Moments old = stored(job.before, c);
     const A share = A(job.images) / job.seen, a = m.mean - old.mean, b = m.deviation - old.deviation;
     return {old.mean + share * a, old.deviation + share * b,
@@ -242,10 +259,10 @@ class Blender {
   MABN_TEAM A deviation(int64_t c) const { return job.centre ? std::sqrt(read(job.centre_var, c) + A(job.eps)) : 1; }
   static MABN_TEAM A asinh_slope(A x) { return 1 / std::sqrt(1 + x * x); }
 
-  MABN_TEAM A root_of(int64_t i) const {
-    const A var = read(job.var, i);
-    return std::sqrt(var < kTiny * kTiny ? kTiny * kTiny : var);
-  }
+  // A GPU's host can't check `ends`, so wrong ones must at least read nothing out of bounds.
+  static MABN_TEAM int64_t within(int64_t n, int64_t low, int64_t high) { return n < low ? low : n > high ? high : n; }
+
+  static MABN_TEAM A root_of(A var) { return std::sqrt(var < kTiny * kTiny ? kTiny * kTiny : var); }
 
   static MABN_TEAM A read(const void* values, int64_t i, A absent = 0) {
     return values ? static_cast<const A*>(values)[i] : absent;
@@ -268,6 +285,7 @@ class Blender {
   const Team& team;
   const int64_t domain, width;
   const bool learns;
+  const int64_t first, images;
   A lives, count, far, gap, spread, weight, evidence, hidden[kRank];
 };
 

@@ -111,6 +111,7 @@ struct Blend {
   int64_t positions;
   const void *d_moments, *d_gamma, *d_beta;
   void *scratch, *pulls, *d_learned;  // the last has, for each domain, the four learned tensors' gradients in turn
+  const int64_t* ends;  // of each domain's images, if their numbers differ. `images` then counts them all
 
   MABN_INLINE int64_t learned_size() const { return 4 * channels * rank + 2 * kFindings + 1; }
 };

@@ -38,7 +38,7 @@ class Unpacker {
     int64_t positions = 1;
     for (int64_t axis = 2; axis < like.dim(); ++axis) positions *= like.size(axis);
     problem = {dtype(), like.size(0), like.size(1), positions, domains, channels_last, nullptr};
-    problem.domain = static_cast<const int64_t*>(dense(domain, ScalarType::Long, problem.images));
+    problem.domain = indices(domain, problem.images);
   }
 
   void* activation(const MaybeTensor& t) const {
@@ -82,6 +82,10 @@ class Unpacker {
   }
 
   void* values(const MaybeTensor& t, int64_t count) const { return dense(t, table_type(type_), count); }
+
+  const int64_t* indices(const MaybeTensor& t, int64_t count) const {
+    return static_cast<const int64_t*>(dense(t, ScalarType::Long, count));
+  }
 
   Problem problem;
 
@@ -163,22 +167,23 @@ struct Operators {
   }
 
   static void blend(Tensor mean, Tensor var, Tensor origin, Tensor variance, MaybeTensor between, MaybeTensor distinct,
-                    MaybeTensor before, MaybeTensor gamma, MaybeTensor beta, MaybeTensor centre, MaybeTensor centre_var,
+                    MaybeTensor before, MaybeTensor ends, MaybeTensor gamma, MaybeTensor beta, MaybeTensor centre, MaybeTensor centre_var,
                     MaybeTensor down, MaybeTensor up, MaybeTensor coefficients, MaybeTensor log_threshold, int64_t seen,
                     double eps, double depth, double pace, double heed, Tensor moments, Tensor summary,
                     MaybeTensor new_gamma, MaybeTensor new_beta, int64_t positions, MaybeTensor d_moments,
                     MaybeTensor d_gamma, MaybeTensor d_beta, MaybeTensor scratch, MaybeTensor pulls,
                     MaybeTensor d_learned) {
-    const Unpacker in(mean, std::nullopt, distinct ? distinct->numel() : 1, true);
+    const Unpacker in(mean, std::nullopt, distinct ? distinct->numel() : ends ? ends->numel() : 1, true);
     const int64_t d = in.problem.domains, c = in.problem.channels, rows = in.problem.images;
     const int64_t rank = down && c ? down->numel() / (2 * c) : 0;
-    STD_TORCH_CHECK(mean.scalar_type() == table_type(mean.scalar_type()) && rows > 0 && rows % d == 0,
+    STD_TORCH_CHECK(mean.scalar_type() == table_type(mean.scalar_type()) && rows > 0 && (ends || rows % d == 0),
                     "expected as many images for each domain, in fp32 or fp64");
     STD_TORCH_CHECK(!down == !up && !down == !coefficients && !down == !log_threshold && rank <= Blend::kRank,
                     "what is learned comes together, with a rank of at most ", Blend::kRank);
     STD_TORCH_CHECK(!centre == !centre_var && !new_gamma == !new_beta, "a pair of tensors lacks one");
     STD_TORCH_CHECK(!pulls || (scratch && !before && !down == !d_learned), "the backward pass lacks a tensor");
-    Blend job{in.problem.dtype == Dtype::Float64, d, rows / d, c, rank,
+    STD_TORCH_CHECK(!ends || !(distinct || before || pulls), "domains of different sizes have one batch and no gradient");
+    Blend job{in.problem.dtype == Dtype::Float64, d, ends ? rows : rows / d, c, rank,
               in.values(mean, rows * c), in.values(var, rows * c), in.values(origin, c), in.values(variance, c),
               in.values(between, c), in.values(distinct, d), in.values(before, 4 * d * c),
               in.values(gamma, c), in.values(beta, c), in.values(centre, c), in.values(centre_var, c),
@@ -188,6 +193,7 @@ struct Operators {
               positions, in.values(d_moments, 4 * d * c), in.sums(d_gamma), in.sums(d_beta),
               in.values(scratch, 4 * d * c), in.values(pulls, 2 * rows * c)};
     job.d_learned = in.values(d_learned, d * job.learned_size());
+    job.ends = in.indices(ends, d);
     Device::run(job, mean);
   }
 };

@@ -11,6 +11,8 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
   torch::stable::parallel_for(0, count, grain, work);
 }
 
+int64_t thread_count() { return torch::stable::get_num_threads(); }
+
 struct Device {
   template <class Job>
   static void run(const Job& job, const Tensor& like) {

@@ -7,6 +7,8 @@ namespace mabn::cpu {
 namespace {
 
 struct Alone {
+  static constexpr int kRun = 16;
+
   void each(int64_t count, const auto& work) const {
     for (int64_t i = 0; i < count; ++i) work(i);
   }

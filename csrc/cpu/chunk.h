@@ -11,7 +11,7 @@ namespace mabn::cpu {
 
 template <class A>
 struct Chunk {
-  static constexpr int kDepth = 64, kStrip = 256 / sizeof(A);  // the most terms, and the outputs of one strip
+  static constexpr int kDepth = 64, kStrip = cpu::kStrip<A>;  // the most terms, and the outputs of one strip
   static constexpr int kStrips = kVectorBytes == 64 ? 2 : 1, kWidth = kStrips * kStrip;
   static constexpr int kStripVectors = kStrip / kLanes<A>, kVectors = kStrips * kStripVectors;
   static constexpr int kAhead = 6;  // `sources` has this many entries past the last pixel

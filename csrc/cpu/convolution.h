@@ -24,9 +24,21 @@ struct Images {
   }
 };
 
+// Outputs come in strips of 256 bytes.
+template <class A>
+constexpr int kStrip = 256 / sizeof(A);
+
+// For the direct kernel it may be packed, as [strips, rows, columns, inputs, strip], and is then read in place.
 struct Weight {
   void* data;
   int64_t output_stride, input_stride, row_stride, column_stride;
+  int64_t strip_stride = 0;  // if it is packed
+
+  template <class A>
+  const A* at(int64_t output) const {
+    const int64_t strip = strip_stride ? output / kStrip<A> : 0;
+    return static_cast<const A*>(data) + strip * strip_stride + (output - strip * kStrip<A>) * output_stride;
+  }
 };
 
 struct Axis {
@@ -46,6 +58,7 @@ struct Finish {
   Activation activation;
   void* sums;     // For a backward pass, and only channels last: sum + offset,
   uint8_t* mask;  // and the activation's bits as in problem.h
+  void* moments;  // [2, images, channels]: the mean and the biased variance of sum + offset
 };
 
 // Whatever lies outside x counts as zero.

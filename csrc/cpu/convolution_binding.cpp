@@ -73,10 +73,32 @@ void check_direct(const Convolution& job) {
                   "a strided transpose gives channels last");
 }
 
+// The weight's packed copy, unless a sample shows that something has written to the weight since.
+template <class A>
+Weight packed_if_fresh(const Weight w, const Tensor& weight, const Tensor& strips) {
+  const auto size = weight.sizes();
+  const int64_t outputs = size[0], inputs = size[1], column = inputs * kStrip<A>, row = size[3] * column;
+  STD_TORCH_CHECK(strips.scalar_type() == weight.scalar_type() && strips.is_contiguous() &&
+                      strips.numel() == divide_up(outputs, kStrip<A>) * size[2] * row &&
+                      reinterpret_cast<uintptr_t>(strips.data_ptr()) % 64 == 0,
+                  "expected this weight's strips, on a cache line");
+  const Weight packed{strips.data_ptr(), 1, kStrip<A>, row, column, size[2] * row};
+  constexpr int kSamples = 4;
+  for (int n = 1; n < 2 * kSamples; n += 2) {
+    const auto sample = [&](Weight of) {
+      return of.at<A>(outputs * n / (2 * kSamples)) + inputs * n / (2 * kSamples) * of.input_stride +
+             size[2] / 2 * of.row_stride + size[3] / 2 * of.column_stride;
+    };
+    if (*sample(w) != *sample(packed)) return w;
+  }
+  return packed;
+}
+
 template <Algorithm Kind>
-void convolve(Tensor x, Tensor weight, Tensor y, Sizes geometry, bool transposed, MaybeTensor offset, MaybeTensor mean,
-              MaybeTensor var, MaybeTensor gamma, MaybeTensor beta, MaybeTensor domain, int64_t domains, double eps,
-              MaybeTensor residual, int64_t activation, double slope, MaybeTensor sums, MaybeTensor mask) {
+void convolve(Tensor x, Tensor weight, Tensor y, Sizes geometry, bool transposed, MaybeTensor offset,
+              MaybeTensor strips, MaybeTensor moments, MaybeTensor mean, MaybeTensor var, MaybeTensor gamma,
+              MaybeTensor beta, MaybeTensor domain, int64_t domains, double eps, MaybeTensor residual,
+              int64_t activation, double slope, MaybeTensor sums, MaybeTensor mask) {
   const Geometry g(geometry);
   const Images from = images_of(x), to = images_of(y);
   const int outputs = transposed && Kind != Depthwise, inputs = 1 - outputs;  // the weight's axes
@@ -87,14 +109,18 @@ void convolve(Tensor x, Tensor weight, Tensor y, Sizes geometry, bool transposed
   STD_TORCH_CHECK(to.count == from.count && to.channels == weight.size(outputs) && y.scalar_type() == x.scalar_type(),
                   "expected a result for this batch and weight");
   STD_TORCH_CHECK(to.channels_last || !(sums || mask), "what a backward pass needs is written only channels last");
+  STD_TORCH_CHECK(!(transposed && moments) && !(strips && (transposed || Kind != Direct)),
+                  "a gradient has no moments, and only a direct forward pass has strips");
   const Unpacker in(y, domain, domains, to.channels_last);
   const Finish finish{.offset = in.table(offset), .norm = {in.table(mean), in.table(var), in.table(gamma), eps},
                       .bias = in.table(beta), .domain = in.problem.domain, .domains = domains,
                       .residual = in.activation(residual), .activation = unpack_activation(activation, slope),
-                      .sums = in.activation(sums), .mask = in.mask(mask)};
+                      .sums = in.activation(sums), .mask = in.mask(mask),
+                      .moments = in.values(moments, 2 * to.count * to.channels)};
   check_domains(in.problem);
   const Weight w{weight.data_ptr(), weight.stride(outputs), weight.stride(inputs), weight.stride(2), weight.stride(3)};
-  const Convolution job{is_double(x, weight), transposed, from, to, w, g.down, g.across, finish};
+  Convolution job{is_double(x, weight), transposed, from, to, w, g.down, g.across, finish};
+  if (strips) job.weight = (job.is_double ? packed_if_fresh<double> : packed_if_fresh<float>)(w, weight, *strips);
   if (Kind == Direct) check_direct(job), run_direct(job);
   if (Kind == Depthwise) run_depthwise(job);
   if (Kind == Winograd) check_winograd(from, to, g), run_winograd(job, g.tile);

@@ -153,7 +153,7 @@ void launch(const Convolution& job) {
   const Meetings down(job.down, x.height, y.height, job.transposed);
   const Meetings across(job.across, x.width, y.width, job.transposed);
   const Division<A> division{x, y};
-  const Writer<A> writer(job);
+  Writer<A> writer(job, y.count * division.bands);
   const int64_t filter_stride = divide_up(x.channels, kLine) * kLine;
   const int64_t row_stride = divide_up(division.group, kLine) * kLine;
   const Buffer<A> filters = arranged_filters<A>(job, filter_stride);
@@ -165,6 +165,7 @@ void launch(const Convolution& job) {
     return [&, rows = Buffer<A>(lines * y.width * row_stride),
             taps = std::vector<std::pair<const A*, const A*>>(job.down.taps * job.across.taps)](
                const Piece piece, const Band<A>& band) mutable {
+      Progress progress{piece.share};
       for (int64_t row = piece.top; row < piece.bottom; ++row) {
         for (int64_t phase = 0; phase < period; ++phase)
           for (int64_t column = phase, count; column < y.width; column += count * period) {
@@ -188,10 +189,12 @@ void launch(const Convolution& job) {
           }
         if (const int64_t held = (row - piece.top) % lines + 1; held == lines || row + 1 == piece.bottom)
           writer.write(rows.data(), row_stride,
-                       {piece.image, (row + 1 - held) * y.width, held * y.width, 1, piece.channel, piece.channels});
+                       {piece.image, (row + 1 - held) * y.width, held * y.width, 1, piece.channel, piece.channels},
+                       progress);
       }
     };
   });
+  writer.close();
 }
 
 template <class A>

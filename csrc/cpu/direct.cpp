@@ -43,39 +43,43 @@ struct Product {
   using C = Chunk<A>;
 
   const Convolution& job;
-  const Writer<A>& writer;
   const Walk down, across;
   const int64_t taps = down.taps * across.taps;
   const bool is_scattered = is_stem(job);  // then all the terms are one run, each with a place of its own
   const int64_t runs = is_scattered ? 1 : taps, run_terms = job.x.channels * (is_scattered ? taps : 1);
   const int64_t run_chunks = divide_up(run_terms, C::kDepth), chunks = runs * run_chunks;
-  const int64_t pixels = job.y.count * down.count * across.count;
+  const int64_t pixels = job.y.count * down.count * across.count, blocks = count_blocks();
   const int64_t width = group_width(), groups = divide_up(job.y.channels, width);
-  const int64_t blocks = count_blocks();
   const std::vector<int64_t> weight_places =
       find_places(job.weight.row_stride, job.weight.column_stride, job.weight.input_stride, true);
   const std::vector<int64_t> x_places =
       is_scattered ? find_places(job.x.offset(0, job.x.width, 0), job.x.offset(0, 1, 0), job.x.offset(0, 0, 1), false)
                    : std::vector<int64_t>();
   const std::vector<A> padding = std::vector<A>(job.x.channels);
+  mutable Writer<A> writer{job, blocks};
 
   int64_t first_term(int64_t chunk) const { return chunk / run_chunks * run_terms + chunk % run_chunks * C::kDepth; }
 
   const A* weights(int64_t chunk, int64_t output) const {
-    return static_cast<const A*>(job.weight.data) + output * job.weight.output_stride + weight_places[first_term(chunk)];
+    return job.weight.at<A>(output) + weight_places[first_term(chunk)];
   }
 
  private:
-  // Two strips fill 32 KB, so they need a first cache that is larger. They also halve the pieces of work.
-  int64_t group_width() const {
-    static const bool is_roomy = sysconf(_SC_LEVEL1_DCACHE_SIZE) > 32 << 10;
-    const bool has_enough = divide_up(pixels, kBlockPixels) * divide_up(job.y.channels, C::kWidth) >= 4;
-    return is_roomy && has_enough && job.y.channels % C::kStrip == 0 ? C::kWidth : C::kStrip;
-  }
-
+  // Several come in an even number, so that neither of two threads waits.
   int64_t count_blocks() const {
     const int64_t count = divide_up(pixels, kBlockPixels);
-    return count * groups == 1 && pixels >= 2 * kFewestPixels ? 2 : count;
+    const bool is_one_piece = job.y.channels <= C::kStrip && pixels >= 2 * kFewestPixels;
+    return count > 1 || is_one_piece ? count + count % 2 : count;
+  }
+
+  // Two strips fill 32 KB, so they need a first cache that is larger. They also halve the pieces of work.
+  int64_t group_width() const {
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+    static const bool is_roomy = sysconf(_SC_LEVEL1_DCACHE_SIZE) > 32 << 10;
+    const int64_t pieces = blocks * divide_up(job.y.channels, C::kWidth), threads = thread_count();
+    if (is_roomy && job.y.channels % C::kStrip == 0 && (pieces % threads == 0 || pieces >= 4 * threads)) return C::kWidth;
+#endif
+    return C::kStrip;
   }
 
   std::vector<int64_t> find_places(int64_t row_stride, int64_t column_stride, int64_t channel_stride,
@@ -107,7 +111,7 @@ class Worker {
   void take_block(const Product<A>& p, int64_t block) {
     const Images x = p.job.x, y = p.job.y;
     const int64_t first = p.pixels * block / p.blocks;
-    pixels_ = p.pixels * (block + 1) / p.blocks - first;
+    block_ = block, pixels_ = p.pixels * (block + 1) / p.blocks - first;
     lines_.clear();
     sources_.assign(p.runs * kSlots, p.padding.data());
     for (int64_t slot = 0; slot < pixels_; slot += lines_.back().y.pixels) {
@@ -136,6 +140,7 @@ class Worker {
   void compute_group(const Product<A>& p, int64_t group) {
     const Convolution& job = p.job;
     const int64_t output = group * p.width, outputs = std::min(p.width, job.y.channels - output);
+    progress_ = {block_};
     if (p.chunks == 0) {
       std::memset(sums_, 0, sizeof sums_);
       write(p, 0, pixels_, output, outputs, sums_);
@@ -151,8 +156,10 @@ class Worker {
               .strip_step = job.y.offset(0, 0, C::kStrip),
               .upcoming_stride = std::max(job.weight.input_stride, job.weight.output_stride)};
       for (int64_t strip = 0, k = 0; k < outputs; ++strip, k += C::kStrip) {
-        copy_weights(p, term, depth, output + k, std::min<int64_t>(outputs - k, C::kStrip), weights_[strip]);
-        chunk.weights[strip] = weights_[strip];
+        using Strip = const typename C::StripRow*;
+        const bool is_packed = job.weight.strip_stride;
+        if (!is_packed) copy_weights(p, term, depth, output + k, std::min<int64_t>(outputs - k, C::kStrip), weights_[strip]);
+        chunk.weights[strip] = is_packed ? reinterpret_cast<Strip>(p.weights(index, output + k)) : weights_[strip];
         chunk.upcoming[strip] = is_last ? p.weights(0, (group + 1) % p.groups * p.width + k) : p.weights(index + 1, output + k);
       }
       const bool skips_zeros = chunk.should_skip_zeros(pixels_);
@@ -178,13 +185,13 @@ class Worker {
 
  private:
   void write(const Product<A>& p, int64_t begin, int64_t end, int64_t output, int64_t outputs,
-             const typename C::Row* sums) const {
+             const typename C::Row* sums) {
     auto line = std::ranges::upper_bound(lines_, begin, {}, &Line::slot) - 1;
     for (; begin < end; ++line) {
       const Patch y = line->y;
       const int64_t count = std::min(line->slot + y.pixels, end) - begin;
       p.writer.write(reinterpret_cast<const A*>(sums), C::kWidth,
-                     {y.image, y.pixel + (begin - line->slot) * y.step, count, y.step, output, outputs});
+                     {y.image, y.pixel + (begin - line->slot) * y.step, count, y.step, output, outputs}, progress_);
       begin += count, sums += count;
     }
   }
@@ -201,7 +208,7 @@ class Worker {
   void copy_weights(const Product<A>& p, int64_t term, int64_t depth, int64_t output, int64_t outputs,
                     typename C::StripRow* strip) {
     const int64_t stride = p.job.weight.output_stride;
-    const A* weight = static_cast<const A*>(p.job.weight.data) + output * stride;
+    const A* weight = p.job.weight.template at<A>(output);
     for (int64_t first = 0; first < depth; first += N) {
       const int64_t *places = &p.weight_places[term + first], rows = std::min<int64_t>(N, depth - first);
       bool is_run = true;
@@ -223,7 +230,8 @@ class Worker {
     }
   }
 
-  int64_t pixels_, room_ = 0;
+  int64_t block_, pixels_, room_ = 0;
+  Progress progress_;
   std::vector<Line> lines_;
   std::vector<const A*> sources_;  // [runs, slots]
   Buffer<A> copy_{0};              // the block's pixels, if x has planes
@@ -243,19 +251,19 @@ void launch(const Product<A>& product) {
       worker->compute_group(product, item % product.groups);
     });
   });
+  product.writer.close();
 }
 
 template <class A>
 void launch(Convolution job) {
   if (is_pointwise(job.down) && is_pointwise(job.across))  // an image is then one long row
     for (Images* images : {&job.x, &job.y}) images->width *= std::exchange(images->height, 1);
-  const Writer<A> writer(job);
   if (!job.transposed)
-    return launch<A>({job, writer, Walk::forward(job.down, job.y.height), Walk::forward(job.across, job.y.width)});
+    return launch<A>({job, Walk::forward(job.down, job.y.height), Walk::forward(job.across, job.y.width)});
   for (int64_t i = 0; i < std::min(job.down.stride, job.y.height); ++i)
     for (int64_t j = 0; j < std::min(job.across.stride, job.y.width); ++j)
       launch<A>(
-          {job, writer, Walk::transposed(job.down, job.y.height, i), Walk::transposed(job.across, job.y.width, j)});
+          {job, Walk::transposed(job.down, job.y.height, i), Walk::transposed(job.across, job.y.width, j)});
 }
 
 }  // namespace

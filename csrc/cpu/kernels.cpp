@@ -15,8 +15,9 @@ template <class T, class A = Wide<T>>
 void compute(const Forward& job) {
   const Coefficients<A> k(job.problem, job.norm, {}, {}, job.bias);
   const A *mean = k.mean, *scale = k.scale, *bias = k.shift;
+  const bool may_stream = on_cache_lines(job.y) && job.y != job.x;  // in place, its lines have just been read
   const auto sweep_with = [&](auto activate) {
-    sweep<T, A>(job.problem, false, on_cache_lines(job.y), [=] BODY(at) {
+    sweep<T, A>(job.problem, false, may_stream, [=] BODY(at) {
       auto z = normalised(at.read(job.x) - at.coefficient(mean), at.coefficient(scale), at.coefficient(bias));
       if (job.residual) z = z + at.read(job.residual);
       at.write(job.y, activate(at, z));

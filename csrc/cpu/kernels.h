@@ -24,5 +24,6 @@ void run(const Blend& job);
 
 // Supplied by the binding: covers [0, count) with ranges of at least `grain`, on torch's threads.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& work);
+int64_t thread_count();
 
 }  // namespace mabn::cpu

@@ -222,8 +222,9 @@ struct Winograd {
   }
 
   // Tiles that lie side by side go out together, as runs of pixels.
-  void write_tiles(const Convolution& job, const Writer<A>& writer, PlainFilters<A>& filters, const Stack<A> products,
+  void write_tiles(const Convolution& job, Writer<A>& writer, PlainFilters<A>& filters, const Stack<A> products,
                    Item at) const {
+    Progress progress{at.block};
     alignas(kCacheLine) A rows[M][kTilesAtOnce * M][kWidth];
     for (int64_t first = 0, count; first < at.tiles; first += count) {
       const int64_t tile = at.first_tile + first, top = tile / across % down * M, left = tile % across * M;
@@ -242,12 +243,12 @@ struct Winograd {
         }
       for (int64_t i = 0; i < std::min<int64_t>(M, shape.height - top); ++i) {
         patch.pixel = (top + i) * shape.width + left;
-        writer.write(rows[i][0], kWidth, patch);
+        writer.write(rows[i][0], kWidth, patch, progress);
       }
     }
   }
 
-  void compute(const auto& for_each, const Convolution& job, const Writer<A>& writer) const {
+  void compute(const auto& for_each, const Convolution& job, Writer<A>& writer) const {
     Scratch<A> scratch;
     const Stack<A> left = scratch.stack(kPoints, longest, shape.inputs);
     const Stack<A> right = scratch.stack(kPoints, shape.inputs, kWidth);
@@ -301,11 +302,18 @@ struct Winograd {
 
 // `channels` are those that panels divide.
 template <class A>
-void launch(const Tiling shape, int64_t channels, const auto&... job) {
+void launch(const Tiling shape, int64_t channels, auto&... job) {
   share_out(shape.blocks() * channels / kPanel<A>, [&](const auto& for_each) {
     if (shape.tile == 3) Winograd<A, 3>{shape}.compute(for_each, job...);
     else Winograd<A, 4>{shape}.compute(for_each, job...);
   });
+}
+
+template <class A>
+void convolve(const Tiling shape, const Convolution& job) {
+  Writer<A> writer(job, shape.blocks());
+  launch<A>(shape, shape.outputs, job, writer);
+  writer.close();
 }
 
 }  // namespace
@@ -313,8 +321,7 @@ void launch(const Tiling shape, int64_t channels, const auto&... job) {
 void run_winograd(const Convolution& job, int64_t tile) {
   const Tiling shape(job.x, job.y, tile);
   if (job.finish.mask && kPanel<double> % 8) throw std::invalid_argument("two threads would share a byte of the mask");
-  if (job.is_double) launch<double>(shape, shape.outputs, job, Writer<double>(job));
-  else launch<float>(shape, shape.outputs, job, Writer<float>(job));
+  job.is_double ? convolve<double>(shape, job) : convolve<float>(shape, job);
 }
 
 int64_t winograd_shares(const Correlation& job, int64_t tile) { return Tiling(job.x, job.dy, tile).blocks(); }

@@ -79,12 +79,13 @@ bool should_stream(const Convolution& job) {
 }  // namespace
 
 template <class A>
-Writer<A>::Writer(const Convolution& job)
+Writer<A>::Writer(const Convolution& job, int64_t shares)
     : streams(should_stream<A>(job)),
       y_(job.y),
       finish_(job.finish),
       width_(job.y.channels + kLanes<A>),
-      coefficients_((1 + 2 * finish_.domains) * width_) {
+      coefficients_((1 + 2 * finish_.domains) * width_),
+      moments_(job, shares) {
   const Normaliser norm = finish_.norm;
   const auto read = [&](Table table, int64_t domain, int64_t c) {
     return table.data ? load_first(static_cast<const A*>(table.data) + domain * table.stride + c, y_.channels - c)
@@ -109,10 +110,11 @@ Writer<A>::Writer(const Convolution& job)
 }
 
 template <class A>
-void Writer<A>::write(const A* rows, int64_t row_stride, const Patch& patch) const {
+void Writer<A>::write(const A* rows, int64_t row_stride, const Patch& patch, Progress& progress) {
   const int64_t at = y_.offset(patch.image, patch.pixel, patch.channel), mask_bytes = divide_up(y_.channels, 8);
   const auto from = [](auto* start, int64_t offset) { return start ? start + offset : nullptr; };
   const A* offset = coefficients_.data() + patch.channel;
+  if (finish_.moments) moments_.add(rows, row_stride, offset, patch, progress);
   const A* scale = offset + (1 + 2 * (finish_.domain ? finish_.domain[patch.image] : 0)) * width_;
   const Transfer<A> t{
       rows, offset, scale, scale + width_, from(static_cast<const A*>(finish_.residual), at),

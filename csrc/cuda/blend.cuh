@@ -7,6 +7,8 @@
 namespace mabn::cuda {
 
 struct Block {
+  static constexpr int kRun = 1;
+
   template <class Work>
   __device__ __forceinline__ void each(int64_t count, const Work& work) const {
 #pragma unroll 1

@@ -9,6 +9,7 @@ noise. kernels/blend.py has the formula. With a reference, the model's two ends 
 patches.py and head.py.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -18,9 +19,10 @@ from mabn_fast.adaptation.head import offset_of
 from mabn_fast.adaptation.layers import Layers
 from mabn_fast.adaptation.moments import Moments
 from mabn_fast.adaptation.patches import matching
-from mabn_fast.adaptation.protocol import Adaptation, Support
+from mabn_fast.adaptation.protocol import Adaptation, Support, Together
 from mabn_fast.adaptation.reference import Reference, moments_against
 from mabn_fast.adaptation.site import Change
+from mabn_fast.functional.statistics import Measurable
 from mabn_fast.kernels.blend import Affine, Learned
 from mabn_fast.nn.norms import Norms, Pair
 
@@ -29,15 +31,23 @@ class Blend(Adaptation):
     includes_guard = takes_reference = True
 
     def adapt(self, norms: Norms, support: Support) -> Change:
-        """In one pass. Each layer sees the images as the layers before it have corrected them."""
-        layers, reference, scores = Layers(norms), support.reference, list[Tensor]()
-        sites, depths = measured_layers(layers, reference)
-        centres, is_one_pass = reference.centres if reference and sites else None, support.is_one_batch
+        return self.adapt_together(norms, [support])[0]
 
-        def rule(name: str, x: Tensor, affine: Affine) -> Pair | None:
-            if name == layers.head and centres is not None:
+    def adapt_together(self, norms: Norms, supports: Sequence[Support]) -> list[Change]:
+        """In one pass. Each layer sees the images as the layers before it have corrected them."""
+        layers, together, scores = Layers(norms), Together(supports), list[Tensor]()
+        reference, is_one_pass = supports[0].reference, supports[0].is_one_batch
+        sites, depths = measured_layers(layers, reference, ends=together.ends)
+        centres = reference.centres if reference and sites else None
+
+        def offsets(centres: Tensor) -> Pair:
+            each = [offset_of(own, centres) for own in together.apart(torch.cat(scores))]
+            return _less(each[0] if together.ends is None else torch.stack(each))
+
+        def rule(name: str, x: Measurable, affine: Affine) -> Pair | None:
+            if name == layers.head and centres is not None and isinstance(x, Tensor):
                 scores.append(x.clone())  # the model may go on to change it in place
-                return _less(offset_of(torch.cat(scores), centres)) if is_one_pass else None
+                return offsets(centres) if is_one_pass else None
             if (site := sites.get(name)) is None:
                 return None
             if name == layers.patches:  # its map has done all but the mean
@@ -46,17 +56,22 @@ class Blend(Adaptation):
             return site.blend(x, affine, depths[name], self.correction(layers, name, depths[name]))
 
         with (
-            layers.ruled_by(rule) as so_far,
+            layers.ruled_by(rule, together.domain) as so_far,
             matching(norms.model, layers.patches, reference.patches if reference else None) as maps,
         ):
-            for images in support:
+            for images in together:
                 outputs = norms.model(images)
             change = replace(so_far(), inputs=maps)
         if is_one_pass and len(scores) < 2 and all(site.batches < 2 for site in sites.values()):
-            support.answered(outputs)
+            for support, own in zip(supports, together.apart(outputs), strict=True):
+                support.answered(own)
         elif layers.head and scores and centres is not None:
-            change.outputs[layers.head] = torch.stack(_less(offset_of(torch.cat(scores), centres)))
-        return change
+            change.outputs[layers.head] = torch.stack(offsets(centres), -2)
+        if together.ends is None:
+            return [change]
+        return [
+            Change.of({name: rows[n] for name, rows in change.tensors.items()}) for n in range(len(supports))
+        ]
 
     def correction(self, layers: Layers, name: str, depth: float) -> Learned | None:
         """What meta-training adds at this layer."""
@@ -64,10 +79,10 @@ class Blend(Adaptation):
 
 
 def measured_layers(
-    layers: Layers, reference: Reference | None, distinct: Tensor | None = None
+    layers: Layers, reference: Reference | None, **domains: Tensor | None
 ) -> tuple[dict[str, Moments], dict[str, float]]:
     """Each one's empty moments, and its depth."""
-    known = {name: moments_against(reference, layers, name, distinct) for name in layers.body}
+    known = {name: moments_against(reference, layers, name, **domains) for name in layers.body}
     sites = {name: each for name, each in known.items() if each}
     return sites, {name: place / max(len(sites) - 1, 1) for place, name in enumerate(sites)}
 

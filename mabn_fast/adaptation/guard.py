@@ -8,7 +8,7 @@ must show its worth in the model's outputs (evidence.py).
 
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 
@@ -18,11 +18,12 @@ from torch import Tensor
 from mabn_fast.adaptation import evidence
 from mabn_fast.adaptation.layers import Layers
 from mabn_fast.adaptation.moments import NEGLIGIBLE, Moments, at_both_ends, summaries
-from mabn_fast.adaptation.protocol import Adaptation, Support
+from mabn_fast.adaptation.protocol import Adaptation, Support, Together
 from mabn_fast.adaptation.reference import moments_against
 from mabn_fast.adaptation.screening import FEWEST, Screening, commonest_scene
-from mabn_fast.adaptation.site import NO_CHANGE, Advice, Change
+from mabn_fast.adaptation.site import Advice, Change
 from mabn_fast.adaptation.subject import Subject
+from mabn_fast.functional.statistics import Measurable
 
 KEPT = 32
 GROSS = 1  # yardsticks: no mix of classes moves a site further than one image lies from the average
@@ -35,7 +36,7 @@ RECURRING = 0.25  # of the images. So many of one scene, as empty frames are, sh
 
 
 class Guard:
-    """A site is advised "use" only if `verdict` says so of the images, and there is then no `objection` to
+    """A site is advised "use" only if `verdicts` says so of the images, and there is then no `objection` to
     the change. Both go by a uniform sample of the `usable` images.
 
     An adaptation that was `trained` gains from shifts too small for the blend, so any that shows in the early
@@ -61,22 +62,29 @@ class Guard:
                 sample.insert(draw.randint(0, seen), image)
                 del sample[KEPT:]
         self._sample = replace(support, images=sorted(sample, key=Tensor.size))
+        self._refusal = self.screening.objection(2 if trained else FEWEST)
+        self._gaps = torch.empty(0, 2)  # the `summaries` of the unadapted layers, in the order of their calls
 
+    @staticmethod
     @torch.no_grad()
-    def verdict(self) -> tuple[Advice, str]:
-        """On the images, with one sentence why."""
-        if objection := self.screening.objection(2 if self.trained else FEWEST):
-            return "unusable", objection
-        reference, layers = self.usable.reference, Layers(self.subject.norms)
-        seen = self._look(layers)
-        if layers.stored and not seen:
+    def verdicts(guards: Sequence["Guard"]) -> list[tuple[Advice, str]]:
+        """On each one's images, with one sentence why. Several share a pass, as `Together` describes."""
+        if screened := [guard for guard in guards if not guard._refusal]:
+            Guard._look(screened)
+        return [guard._verdict() for guard in guards]
+
+    def _verdict(self) -> tuple[Advice, str]:
+        if self._refusal:
+            return "unusable", self._refusal
+        reference, gaps = self.usable.reference, self._gaps
+        if not len(gaps) and any(norm.stored for norm in self.subject.norms):
             return "unusable", (
                 "The model's forward calls none of its norms, so a site would change nothing. "
                 "If it wraps a network, as ultralytics.YOLO does its .model, give that network."
             )
-        if not seen or self.screening.passed < FEWEST:
+        if not len(gaps) or self.screening.passed < FEWEST:
             return "use", f"The model's outputs for these {self.screening.passed} images speak for adapting."
-        early, late = at_both_ends(gaps := summaries(seen.values()))
+        early, late = at_both_ends(gaps)
         if not math.isfinite(early + late):
             return "unusable", "The model's activations overflow on these images."
         known = "the reference" if reference else "the stored statistics"
@@ -92,7 +100,7 @@ class Guard:
         self._is_gross = early >= limit and not self._has_a_recurring_scene()
         if self._is_gross:
             return "use", measured
-        if gaps[: (len(seen) + 1) // 2, 0].mean() < UNSHIFTED if self.trained else late < NEGLIGIBLE:
+        if gaps[: (len(gaps) + 1) // 2, 0].mean() < UNSHIFTED if self.trained else late < NEGLIGIBLE:
             return "unneeded", f"{measured} That is too little to correct."
         if not self.trained and skew > LOPSIDED:
             return "unusable", f"{measured} A single class or scene could explain that. {_VARIED}"
@@ -100,37 +108,46 @@ class Guard:
 
     @torch.no_grad()
     def objection(self, change: Change, adaptation: Adaptation) -> str | None:
-        """After a `verdict` of "use"."""
+        """After a verdict of "use"."""
         if not change.is_finite():
             return "The model's activations overflow on some of these images."
         if not change:
             return "The model has no layer that a site could change."
         shifted = adaptation.includes_guard and self._is_gross
         measured = adaptation.takes_reference and self.usable.reference is not None
-        adapted = self._adapted or self._answers(self._sample, change)
+        adapted = self._adapted or self._answers(change)
         return evidence.objection(self._unadapted, adapted, self.trained, shifted, measured)
 
-    def _look(self, layers: Layers) -> dict[str, Moments]:
-        """The unadapted model's layers that the sample reaches, in the order of their calls."""
-        seen = dict[str, Moments]()
+    @staticmethod
+    def _look(guards: Sequence["Guard"]) -> None:
+        """At the samples, with the unadapted model."""
+        subject, reference = guards[0].subject, guards[0].usable.reference
+        layers, seen = Layers(subject.norms), dict[str, Moments]()
+        together = Together([guard._sample for guard in guards])
 
-        def watch(name: str, x: Tensor, _: object) -> None:
-            if moments := seen.get(name) or moments_against(self.usable.reference, layers, name):
+        def watch(name: str, x: Measurable) -> None:
+            if moments := seen.get(name) or moments_against(reference, layers, name, ends=together.ends):
                 seen.setdefault(name, moments).add(x)
 
-        with layers.ruled_by(watch):
-            self._unadapted = self._answers(self._sample)
-        return seen if seen.keys() - {layers.head} else {}  # scores alone can't tell a shift from a class
+        with layers.watched_by(watch):
+            for images in together:
+                counts = together.sizes if len(guards) > 1 else [len(images)]
+                for guard, own, count in zip(guards, together.apart(subject(images)), counts, strict=True):
+                    guard._unadapted += evidence.answers(own, count, subject.task)
+        if seen.keys() - {layers.head}:  # scores alone can't tell a shift from a class
+            gaps = summaries(seen.values()).view(len(seen), len(guards), 2)
+            for guard, own in zip(guards, gaps.unbind(1), strict=True):
+                guard._gaps = own
 
     def _has_a_recurring_scene(self) -> bool:
         alike = [image for image in self._sample.images if image.shape == self._sample.images[0].shape]
         return len(commonest_scene(self.usable.prepare(alike))) >= max(RECURRING * len(alike), 2)
 
-    def _answers(self, batches: Iterable[Tensor], change: Change = NO_CHANGE) -> list[evidence.Answers]:
+    def _answers(self, change: Change) -> list[evidence.Answers]:
         subject = self.subject
         return [
             each
-            for images in batches
+            for images in self._sample
             for each in evidence.answers(subject(images, change), len(images), subject.task)
         ]
 

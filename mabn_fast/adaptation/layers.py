@@ -6,7 +6,7 @@ matching a transformer's channels over all its tokens harms it.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,13 @@ from torch import Tensor, nn
 from mabn_fast.adaptation.patches import cuts_patches
 from mabn_fast.adaptation.precision import widened
 from mabn_fast.adaptation.site import Change
+from mabn_fast.functional.statistics import Measurable
 from mabn_fast.kernels.blend import Affine
-from mabn_fast.nn.norms import Columns, Norm, Norms, Pair, joined
+from mabn_fast.nn.norms import Columns, Measuring, Norm, Norms, Pair, joined
 
-# From a layer's name, its [N, C, ...] values and what it does with them, to its new gamma and beta, or None.
-Rule = Callable[[str, Tensor, Affine], Pair | None]
+# From a layer's name, its values and what it does with them, to its new gamma and beta, or None. The head's
+# values are always a tensor.
+Rule = Callable[[str, Measurable, Affine], Pair | None]
 
 ON_MAPS = nn.GroupNorm, nn.modules.instancenorm._InstanceNorm  # whose first axes are images and channels
 _CONVOLUTION = nn.modules.conv._ConvNd
@@ -48,19 +50,30 @@ class Layers:
     def eps(self, name: str) -> float:
         return self.stored[name].eps if name in self.stored else 1e-8
 
+    def watched_by(self, watch: Callable[[str, Measurable], None]) -> AbstractContextManager[object]:
+        """As `ruled_by`, for a rule that changes nothing."""
+        return self.ruled_by(lambda name, x, _: watch(name, x), only_watches=True)
+
     @contextmanager
-    def ruled_by(self, rule: Rule) -> Iterator[Callable[[], Change]]:
-        """While it lasts, the model runs under the rule. Yields what gives the latest scales as a change."""
+    def ruled_by(
+        self, rule: Rule, domain: Tensor | None = None, only_watches: bool = False
+    ) -> Iterator[Callable[[], Change]]:
+        """While it lasts, the model runs under the rule. Yields what gives the latest scales as a change.
+
+        With each image's `domain`, the rule gives a row for each of those, and so has the change.
+        """
         norms, names = self.norms, {norm.module: name for name, norm in self.normed.items()}
         affines, outputs = dict[int, Pair](), dict[str, Tensor]()
 
-        def columns(i: int, x: Tensor) -> Columns:
+        def columns(i: int, x: Measurable) -> Columns:
             norm, name = norms[i], names.get(norms[i].module)
-            affine = Affine(*norm.affine, *norm.stored or ())
-            if name is None or not x.numel() or not (pair := rule(name, _measured(norm, x), affine)):
-                return Columns(*norm.affine)
+            own, stored = norm.affine, norm.stored
+            if name is None or 0 in x.shape:
+                return Columns(*own)
+            if not (pair := rule(name, x if stored else _standardised(norm, x), Affine(*own, *stored or ()))):
+                return Columns(*own)
             affines[i] = pair
-            return Columns(*pair)
+            return Columns(*pair, domain)
 
         def after(name: str, layer: Any, _: Any, y: Tensor) -> Tensor | None:
             # The head's scores count only if there is a row of them for each image.
@@ -71,16 +84,22 @@ class Layers:
                 return None
             if not (pair := rule(name, y.flatten(1) if is_head else y, Affine())) or layer.bias is None:
                 return None
-            outputs[name] = torch.stack(pair)
-            return scaled(y, outputs[name])
+            outputs[name] = torch.stack(pair, -2)
+            return scaled(y, outputs[name] if domain is None else outputs[name][domain])
 
         def so_far() -> Change:
             pairs = [affines.get(i) or norm.affine for i, norm in enumerate(norms)]
+            rows = next((gamma.shape[:-1] for gamma, _ in affines.values()), ())
+            pairs = (
+                [(gamma.expand(*rows, -1), beta.expand(*rows, -1)) for gamma, beta in pairs]
+                if rows
+                else pairs
+            )
             return Change(widened(joined(pairs)) if self.normed else None, outputs=dict(outputs))
 
         with ExitStack() as stack:
             if self.normed:
-                stack.enter_context(norms.lend(columns))
+                stack.enter_context(norms.lend(Measuring(columns, only_watches)))
             for name, module in self.outputs.items():
                 stack.enter_context(module.register_forward_hook(partial(after, name)))
             yield so_far
@@ -92,9 +111,9 @@ def scaled(values: Tensor, pairs: Tensor) -> Tensor:
     return shift.addcmul(values, scale).to(values.dtype)
 
 
-def _measured(norm: Norm, x: Tensor) -> Tensor:
+def _standardised(norm: Norm, x: Any) -> Tensor:
     """An instance norm is a group norm with a group for each channel."""
-    return x if norm.stored else F.group_norm(x, getattr(norm.module, "num_groups", norm.width), eps=norm.eps)
+    return F.group_norm(x, getattr(norm.module, "num_groups", norm.width), eps=norm.eps)
 
 
 def _takes_part(layer: Any) -> bool:

@@ -9,6 +9,7 @@ show no shift.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -62,12 +63,18 @@ class LearnedAdaptation(nn.Module, Blend):
     def takes_reference(self) -> bool:  # type: ignore[override]
         return not self.is_kept or (self.referenced and bool(self.corrections))
 
-    def adapt(self, norms: Norms, support: Support) -> Change:
+    def adapt_together(self, norms: Norms, supports: Sequence[Support]) -> list[Change]:
         if not self.is_kept:
-            return Blend().adapt(norms, support)
-        support = support if self.referenced else replace(support, reference=None)
-        blended = replace(support, answered=Support.answered) if self.steps else support
-        change = super().adapt(norms, blended) if self.corrections else Change(widened(norms.table()))
+            return Blend().adapt_together(norms, supports)
+        supports = [each if self.referenced else replace(each, reference=None) for each in supports]
+        blended = [replace(each, answered=Support.answered) for each in supports] if self.steps else supports
+        if self.corrections:
+            changes = super().adapt_together(norms, blended)
+        else:
+            changes = [Change(widened(norms.table())) for _ in supports]
+        return [self._stepped(norms, *each) for each in zip(supports, changes, strict=True)]
+
+    def _stepped(self, norms: Norms, support: Support, change: Change) -> Change:
         if not self.steps or change.table is None:
             return change
         images = next(iter(replace(support, batch_size=max(support.batch_size, STEPPED_ON))))
@@ -89,7 +96,7 @@ class LearnedAdaptation(nn.Module, Blend):
         `images` are each domain's in turn. Domain d has `counts[d]` that differ, repeated to fill its share.
         """
         layers, domains = Layers(norms), len(counts)
-        sites, depths = measured_layers(layers, reference, counts * domains / len(images))
+        sites, depths = measured_layers(layers, reference, distinct=counts * domains / len(images))
         names, affines = (
             {layers.places[name]: name for name in sites if name in layers.stored},
             [norm.affine for norm in norms],

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mabn_fast.adaptation.precision import widened
 from mabn_fast.functional.blend import blended
+from mabn_fast.functional.statistics import Measurable
 from mabn_fast.kernels.blend import TINY, Affine, Learned, Rule, Site
 from mabn_fast.nn.norms import Pair
 
@@ -19,28 +20,32 @@ class Moments:
     units of the given mean and variance. A third statistic, the variance between images, is the yardstick.
 
     With `distinct`, it follows D domains at once: a batch holds each one's images in turn, of which those
-    shares [D] aren't repeats.
+    shares [D] aren't repeats. With `ends` likewise, for one batch in which their numbers differ.
     """
 
     summary: Tensor  # the gap and the yardstick
 
-    def __init__(self, statistics: Sequence[Tensor], eps: float, distinct: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        statistics: Sequence[Tensor],
+        eps: float,
+        distinct: Tensor | None = None,
+        ends: Tensor | None = None,
+    ) -> None:
         origin, variance, between, *_ = *map(widened, statistics), None
-        self._site = Site(
-            origin, variance, between, distinct if distinct is None else distinct.to(origin), None, 0, eps
-        )
-        self.batches = 0
+        distinct = distinct if distinct is None else distinct.to(origin)
+        self._site, self.batches = Site(origin, variance, between, distinct, None, 0, eps, ends), 0
 
-    def add(self, x: Tensor) -> None:
+    def add(self, x: Measurable) -> None:
         """Pool a batch [N, C, ...] with those before it."""
         self._add(x, None)
 
-    def blend(self, x: Tensor, affine: Affine, depth: float, learned: Learned | None = None) -> Pair:
+    def blend(self, x: Measurable, affine: Affine, depth: float, learned: Learned | None = None) -> Pair:
         """The same. Gives the gamma and beta that do to the images so far what `affine` does once they are
         blended."""
         return self._add(x, Rule(Affine(*(t if t is None else widened(t) for t in affine)), depth, learned))
 
-    def _add(self, x: Tensor, rule: Rule | None) -> Any:
+    def _add(self, x: Measurable, rule: Rule | None) -> Any:
         site = self._site
         site = site._replace(seen=site.seen + len(x) // (1 if site.distinct is None else len(site.distinct)))
         self._moments, self.summary, *affine = blended(x, site, rule)
@@ -62,7 +67,7 @@ class Moments:
 
 
 def summaries(layers: Iterable[Moments]) -> Tensor:
-    """[layers, 2], on the CPU."""
+    """[layers, 2] or [layers, D, 2], on the CPU."""
     return torch.stack([each.summary for each in layers]).cpu()
 
 

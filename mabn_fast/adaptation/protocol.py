@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mabn_fast.adaptation.logits import Task
+from mabn_fast.adaptation.logits import Task, candidates_in
 from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.site import Change
 from mabn_fast.nn.norms import Norms
@@ -34,6 +34,32 @@ class Support:
         return map(self.prepare, in_batches(self.images, self.batch_size))
 
 
+class Together:
+    """Supports that share their passes. Several make one batch, so their images are of one shape, and the
+    model is a classifier that keeps a row for each image."""
+
+    ends: Tensor | None = None  # with several, of each one's images in that batch,
+    domain: Tensor | None = None  # and each image's
+
+    def __init__(self, supports: Sequence[Support]) -> None:
+        self._batches: Iterable[Tensor] = supports[0]
+        self.sizes = [len(support.images) for support in supports]
+        if len(supports) > 1:
+            batch = supports[0].prepare([image for support in supports for image in support.images])
+            self._batches, sizes = [batch], torch.tensor(self.sizes)
+            self.ends, self.domain = (
+                sizes.cumsum(0).to(batch.device),
+                torch.repeat_interleave(sizes).to(batch.device),
+            )
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._batches)
+
+    def apart(self, outputs: Any) -> Sequence[Any]:
+        """Each one's share of a pass's outputs: with several, of the scores."""
+        return [outputs] if self.ends is None else candidates_in(outputs)[0].split(self.sizes)
+
+
 class Adaptation:
     """A dataclass's fields are its options. To offer it to every command, enter it in `ADAPTATIONS`."""
 
@@ -51,6 +77,10 @@ class Adaptation:
     def adapt(self, norms: Norms, support: Support) -> Change:
         """Runs without gradients, and must leave `norms.model` as it was."""
         raise NotImplementedError
+
+    def adapt_together(self, norms: Norms, supports: Sequence[Support]) -> list[Change]:
+        """To each of some that could share their passes, as `Together` describes."""
+        return [self.adapt(norms, support) for support in supports]
 
     def unsuited(self, norms: Norms, task: Task | None) -> str | None:
         """Why it can do nothing for this model, if so."""

@@ -16,7 +16,7 @@ from mabn_fast.adaptation.moments import NEGLIGIBLE, Moments, at_both_ends, summ
 from mabn_fast.adaptation.patches import Covariance
 from mabn_fast.adaptation.precision import widened
 from mabn_fast.engine.stage import Tensors
-from mabn_fast.kernels.blend import Affine
+from mabn_fast.functional.statistics import ImageMoments, Measurable
 from mabn_fast.nn.norms import Norms
 
 IMAGES, FEWEST = 256, 16  # more add little to a site of a few dozen, and fewer can't show how images vary
@@ -39,15 +39,17 @@ class Reference:
         scores, answers = list[Tensor](), list[evidence.Answers]()
         patches = Covariance(norms.model.get_submodule(layers.patches)) if layers.patches else None
 
-        def watch(name: str, x: Tensor, _: Affine) -> None:
-            if name == layers.head:
+        def watch(name: str, x: Measurable) -> None:
+            if name == layers.head and isinstance(x, Tensor):
                 scores.append(widened(x).clone())
             if name not in seen:
-                zeros = widened(x.new_zeros(x.shape[1]))
+                zeros = widened(
+                    torch.zeros_like(x.mean[0]) if isinstance(x, ImageMoments) else x.new_zeros(x.shape[1])
+                )
                 seen[name] = moments_against(None, layers, name) or Moments((zeros, zeros + 1), 0)
             seen[name].add(x)
 
-        with layers.ruled_by(watch), ExitStack() as stack:
+        with layers.watched_by(watch), ExitStack() as stack:
             if patches and layers.patches:
                 embedding = norms.model.get_submodule(layers.patches)
                 stack.enter_context(embedding.register_forward_pre_hook(lambda _, x: patches.add(x[0])))
@@ -85,14 +87,14 @@ class Reference:
 
 
 def moments_against(
-    reference: Reference | None, layers: Layers, name: str, distinct: Tensor | None = None
+    reference: Reference | None, layers: Layers, name: str, **domains: Tensor | None
 ) -> Moments | None:
     """Empty ones, in the reference's units. Without a reference, a norm's stored statistics stand in."""
     if reference is None:
         stored = layers.stored[name].stored if name in layers.stored else None
-        return stored and Moments(stored, layers.eps(name), distinct)
+        return stored and Moments(stored, layers.eps(name), **domains)
     known = reference.layers.get(name)
-    return None if known is None else Moments(known.unbind(), layers.eps(name), distinct)
+    return None if known is None else Moments(known.unbind(), layers.eps(name), **domains)
 
 
 def _statistics(seen: dict[str, Moments], layers: Layers) -> Tensors:

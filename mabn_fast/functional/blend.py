@@ -1,30 +1,37 @@
 """Measuring a layer's input and blending it, as two kernels, with a backward pass of two more."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mabn_fast.functional import plan
 from mabn_fast.functional.arguments import prefers_channels_last
-from mabn_fast.functional.statistics import domain_statistics, through_statistics
+from mabn_fast.functional.statistics import ImageMoments, Measurable, domain_statistics, through_statistics
 from mabn_fast.kernels import blend
 from mabn_fast.kernels.blend import Blended, Learned, Rule, Site
 from mabn_fast.kernels.interface import MaybeTensor, Problem, table_dtype
 
 
-def blended(x: Tensor, site: Site, rule: Rule | None) -> Blended:
-    """`x` is [images, C, ...]. The result is once differentiable."""
-    each, backend = torch.arange(len(x), device=x.device), plan.backend_now(x.device)
+def blended(x: Measurable, site: Site, rule: Rule | None) -> Blended:
+    """The result is once differentiable."""
+    like = x.mean if isinstance(x, ImageMoments) else x
+    backend, dtype = plan.backend_now(like.device), table_dtype(like.dtype)
     learned = rule.learned[:4] if rule and rule.learned else ()
     fixed = *site[:5], *(rule.affine if rule else ())
-    is_recorded = plan.records_gradient(x, *learned)
-    if (
+    is_recorded = plan.records_gradient(like, *learned)
+    is_plain = (
         backend.blend is None
         or plan.records_gradient(*fixed)
-        or (is_recorded and (rule is None or site.before is not None))
-        or any(t is not None and t.dtype != table_dtype(x.dtype) for t in (*fixed, *learned))
-    ):
+        or (is_recorded and (rule is None or site.before is not None or site.ends is not None))
+        or any(t is not None and t.dtype != dtype for t in (*fixed, *learned))
+    )
+    if isinstance(x, ImageMoments):  # which no gradient needs
+        return (blend.in_plain_ops if is_plain else partial(blend.run, backend.blend))(
+            x.mean, x.var, site, rule
+        )
+    each = torch.arange(len(x), device=x.device)
+    if is_plain:
         return blend.in_plain_ops(*domain_statistics(x, each, len(x)), site, rule)
     problem = Problem(each, len(x), prefers_channels_last(x))
     if is_recorded:

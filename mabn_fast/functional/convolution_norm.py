@@ -1,5 +1,6 @@
 """A convolution whose kernel also applies a frozen norm, a residual and an activation, as it writes."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from mabn_fast.functional import convolution, frozen, packed
 from mabn_fast.functional.arguments import PLAIN_TYPES
 from mabn_fast.functional.plan import Plan, records_gradient
+from mabn_fast.functional.statistics import ImageMoments
 from mabn_fast.kernels.activations import Activation, operands
 from mabn_fast.kernels.compiled import new_activation
 from mabn_fast.kernels.convolution import Finish, Kernels
@@ -25,6 +27,43 @@ class FrozenNorm(NamedTuple):
     eps: float
 
 
+class MeasuringNorm(NamedTuple):
+    """What one hands over that is first to be told each image's moments. No gradient is recorded."""
+
+    given: Callable[[ImageMoments], FrozenNorm]
+    known: FrozenNorm | None  # if what it is told changes nothing
+
+
+HandedOver = FrozenNorm | MeasuringNorm
+
+
+def convolution_measuring_norm(
+    kernels: Kernels,
+    x: Tensor,
+    weight: Tensor,
+    bias: MaybeTensor,
+    norm: MeasuringNorm,
+    residual: MaybeTensor,
+    activation: Activation | None,
+) -> MaybeTensor:
+    """As `convolution_norm`. Unless the norm is known, it takes a pass of its own, in place."""
+    moments = x.new_empty(2, *kernels.y_shape[:2])
+    if norm.known:
+        y = convolution_norm(kernels, x, weight, bias, norm.known, residual, activation, moments)
+        if y is not None:
+            norm.given(ImageMoments(*moments))
+        return y
+    y = kernels.fill(kernels.new_result(x), x, weight, bias, None, moments)
+    mean, var, gamma, beta, domain, eps = norm.given(ImageMoments(*moments))
+    rows = len(gamma) if gamma.dim() == 2 else 1
+    try:
+        return kernels.finish(
+            y, Finish(mean, var, gamma, beta, domain, rows, eps, residual, *operands(activation))
+        )
+    except RuntimeError:  # an unusual dtype or layout, which it refuses before it writes
+        return frozen.frozen_batch_norm(y, mean, var, gamma, beta, domain, residual, activation, eps)
+
+
 def convolution_norm(
     kernels: Kernels,
     x: Tensor,
@@ -33,6 +72,7 @@ def convolution_norm(
     norm: FrozenNorm,
     residual: MaybeTensor,
     activation: Activation | None,
+    moments: MaybeTensor = None,
 ) -> MaybeTensor:
     """activation(norm(convolution(x)) + residual), for a residual of the result's shape and dtype.
 
@@ -51,7 +91,7 @@ def convolution_norm(
         if not (
             torch.is_grad_enabled() and records_gradient(x, weight, bias, residual, mean, var, gamma, beta)
         ):
-            return kernels.fill(kernels.new_result(x), x, weight, bias, finish)
+            return kernels.fill(kernels.new_result(x), x, weight, bias, finish, moments)
         if not kernels.writes_masks or mean.requires_grad or var.requires_grad:
             return None
         # The kernel also writes what the two layers' backward passes need, and each then enters the graph.

@@ -1,5 +1,6 @@
 """Each domain's batch statistics alone, for methods that mix or compare them before normalising."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,6 +9,24 @@ from torch import Tensor
 from mabn_fast.functional import plan
 from mabn_fast.functional.arguments import prefers_channels_last
 from mabn_fast.kernels.interface import Derivative, Normaliser, Problem
+
+
+@dataclass(slots=True)
+class ImageMoments:
+    """What a convolution's kernel gathers of a batch as it writes it: each image's mean and biased variance."""
+
+    mean: Tensor  # [images, C]
+    var: Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.mean.shape
+
+    def __len__(self) -> int:
+        return len(self.mean)
+
+
+Measurable = Tensor | ImageMoments  # a batch [images, C, ...], or all that will be asked of it
 
 
 def domain_statistics(x: Tensor, domain: Tensor, num_domains: int) -> tuple[Tensor, Tensor]:

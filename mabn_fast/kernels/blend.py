@@ -18,7 +18,8 @@ FINDINGS, RANK = 8, 16  # the kernel takes no higher rank
 Operator = Callable[..., None]
 SCHEMA = (  # with `pulls`, it is the backward pass
     "(Tensor mean, Tensor var, Tensor origin, Tensor variance, Tensor? between, Tensor? distinct, "
-    "Tensor? before, Tensor? gamma, Tensor? beta, Tensor? centre, Tensor? centre_var, Tensor? down, "
+    "Tensor? before, Tensor? ends, Tensor? gamma, Tensor? beta, Tensor? centre, Tensor? centre_var, "
+    "Tensor? down, "
     "Tensor? up, Tensor? coefficients, Tensor? log_threshold, int seen, float eps, float depth, float pace, "
     "float heed, Tensor(a!) moments, Tensor(b!) summary, Tensor(c!)? new_gamma, Tensor(d!)? new_beta, "
     "int positions=1, Tensor? d_moments=None, Tensor? d_gamma=None, Tensor? d_beta=None, "
@@ -37,6 +38,9 @@ class Site(NamedTuple):
     before: MaybeTensor  # the `moments` of earlier batches
     seen: int  # images of each domain, with this batch's
     eps: float
+    ends: MaybeTensor = (
+        None  # int64 [D]: of each domain's images, for one batch in which their numbers differ
+    )
 
 
 class Affine(NamedTuple):
@@ -75,6 +79,8 @@ class Blended(NamedTuple):
 
 def in_plain_ops(mean: Tensor, var: Tensor, site: Site, rule: Rule | None) -> Blended:
     """`mean` and `var` are [images, C], with each domain's images in turn."""
+    if site.ends is not None:
+        return _one_by_one(mean, var, site, rule, site.ends.tolist())
     unit = (site.variance + site.eps).sqrt()
     moments = _pooled(torch.stack([mean - site.origin, var.clamp(min=TINY**2).sqrt()]) / unit, site)
     mean, scatter = moments[0], moments[2] + moments[3]
@@ -118,6 +124,14 @@ def in_plain_ops(mean: Tensor, var: Tensor, site: Site, rule: Rule | None) -> Bl
     shift = (scale - 1) * (centre - site.origin) + unit * (mean_left - scale * mean)
     shift = shift if rule.affine.var is None else shift * (rule.affine.var + site.eps).rsqrt()
     return Blended(moments, summary, gamma * scale, beta + gamma * shift)
+
+
+def _one_by_one(mean: Tensor, var: Tensor, site: Site, rule: Rule | None, ends: list[int]) -> Blended:
+    parts = zip(mean.tensor_split(ends[:-1]), var.tensor_split(ends[:-1]), strict=True)
+    each = [in_plain_ops(m, v, site._replace(ends=None, seen=len(m)), rule) for m, v in parts]
+    moments, summary, *affine = zip(*each, strict=True)
+    gamma, beta = (torch.stack(own) if rule else None for own in affine)
+    return Blended(torch.stack(moments, 1), torch.stack(summary), gamma, beta)
 
 
 def _pooled(images: Tensor, site: Site) -> Tensor:
@@ -174,14 +188,15 @@ def run_backward(
 
 
 def _outputs(mean: Tensor, site: Site) -> tuple[Tensor, Tensor]:
-    domains = () if site.distinct is None else site.distinct.shape
+    by_domain = site.ends if site.distinct is None else site.distinct
+    domains = () if by_domain is None else by_domain.shape
     return mean.new_empty(4, *domains, mean.shape[1]), mean.new_empty(*domains, 2)
 
 
 def _operands(mean: Tensor, var: Tensor, site: Site, rule: Rule | None) -> tuple[object, ...]:
     affine, depth, learned = rule or (Affine(), 0.0, None)
     *parts, pace, heed = learned or (None, None, None, None, 0.0, 0.0)
-    return *_dense(mean, var, *site[:5], *affine, *parts), site.seen, site.eps, depth, pace, heed
+    return *_dense(mean, var, *site[:5], site.ends, *affine, *parts), site.seen, site.eps, depth, pace, heed
 
 
 def _dense(*tensors: Any) -> list[MaybeTensor]:

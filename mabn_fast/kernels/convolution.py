@@ -9,9 +9,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from mabn_fast.kernels.strips import strips_of
+
 _CONVOLVE = (
     "(Tensor x, Tensor weight, Tensor(a!) y, int[] geometry, bool transposed, "
-    "Tensor? offset=None, Tensor? mean=None, Tensor? var=None, Tensor? gamma=None, Tensor? beta=None, "
+    "Tensor? offset=None, Tensor? strips=None, Tensor(d!)? moments=None, "
+    "Tensor? mean=None, Tensor? var=None, Tensor? gamma=None, Tensor? beta=None, "
     "Tensor? domain=None, int num_domains=1, float eps=0, Tensor? residual=None, "
     "int activation=0, float slope=0, Tensor(b!)? sums=None, Tensor(c!)? mask=None) -> ()"
 )
@@ -30,6 +33,7 @@ _FILTER_COST, _TRANSFORM_COST = 300, 16
 _FEWEST_PIXELS, _FEWEST_CHANNELS, _FEWEST_PRODUCTS = 4, 64, 1 << 23
 _CHEAP_IN_TORCH = 20480  # values of one image, up to which torch itself uses a plain matrix product
 _MOST_TERMS, _TERMS_A_CHANNEL = 4096, 64  # in a weight's gradient of ours. With more pixels, torch wins
+_PACKED_PIXELS = 160  # with more, rearranging the weight costs too little to be worth a second copy of it
 _TUNED_VARIANTS = ("avx2", "avx512")  # on the baseline, only Winograd's algorithm is sure to beat torch
 _LAYOUTS = torch.contiguous_format, torch.channels_last
 
@@ -43,7 +47,7 @@ class Use(NamedTuple):
 
 
 class Finish(NamedTuple):
-    """What our kernels do to their sums as they write them: the operators' arguments after the bias."""
+    """What our kernels do to their sums as they write them: the operators' last arguments."""
 
     mean: Tensor
     var: Tensor
@@ -112,6 +116,7 @@ class Kernels:
         y_shape = stock.x_shape[0], stock.weight_shape[0], *stock.output_size()
         y = torch.empty(y_shape, device="meta", memory_format=self.layout)
         self.y_shape, self.y_strides = y.shape, y.stride()
+        self._reads_strips = self.algorithm == "direct" and y.numel() <= _PACKED_PIXELS * y.shape[1]
         self._geometry = *stock.weight_shape[2:], *stock.stride, *stock.padding, tile
         self._operators: Any = getattr(torch.ops, f"mabn_fast_{variant}")
         self._convolve = getattr(self._operators, f"convolve_{self.algorithm}").default
@@ -123,10 +128,27 @@ class Kernels:
         return x.new_empty_strided(self.y_shape, self.y_strides)
 
     def fill(
-        self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, finish: Finish | None
+        self,
+        y: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        finish: Finish | None,
+        moments: Tensor | None = None,
     ) -> Tensor:
+        """`moments` are [2, images, outputs], for the mean and the variance of what the norm is given."""
         bias = bias if bias is None else bias.contiguous()
-        self._convolve(self._readable(x), weight, y, self._geometry, False, bias, *(finish or ()))
+        strips = strips_of(weight) if self._reads_strips else None
+        self._convolve(
+            self._readable(x), weight, y, self._geometry, False, bias, strips, moments, *(finish or ())
+        )
+        return y
+
+    def finish(self, y: Tensor, finish: Finish) -> Tensor:
+        """What `fill` left undone, in place."""
+        *tables, domain, rows, eps, residual, activation, slope, _, _ = finish
+        options = domain, rows, self.channels_last, eps, activation, slope
+        self._operators.forward.default(y, residual, *tables, *options, y, None)
         return y
 
     def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from mabn_fast.functional.arguments import (
     can_fuse,
     is_channels_last,
 )
-from mabn_fast.functional.convolution_norm import FrozenNorm
+from mabn_fast.functional.convolution_norm import FrozenNorm, HandedOver
 from mabn_fast.functional.layer import usual_batch_norm
 from mabn_fast.functional.modes import current_checkpoint, is_eager, is_leaving_python, is_transformed
 from mabn_fast.functional.plan import Plan
@@ -61,7 +61,7 @@ class FusedBatchNorm(Fusable, _BatchNorm):
             _track(self, (mean, var), (means[0], variances[0]), x.numel() // x.shape[1])
         return y
 
-    def as_frozen(self) -> FrozenNorm | None:
+    def as_frozen(self) -> HandedOver | None:
         if not isinstance(self, nn.BatchNorm2d):  # any other refuses images
             return None
         if self._loan is not None:

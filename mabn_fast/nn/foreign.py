@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from mabn_fast.functional import frozen_batch_norm
 from mabn_fast.functional.arguments import DTYPES, ActivationLike, add_and_activate, as_activation
-from mabn_fast.functional.convolution_norm import FrozenNorm
+from mabn_fast.functional.convolution_norm import FrozenNorm, HandedOver
 from mabn_fast.functional.modes import is_leaving_python
 from mabn_fast.functional.plan import snapshots
 from mabn_fast.kernels.activations import GATED, Activation
@@ -29,7 +29,7 @@ class FusedNormAct(FusedBatchNorm2d):
         y = normalise(self, x, None, own) if own else self.act(self.drop(normalise(self, x)))
         return add_and_activate(y, residual, activation)
 
-    def as_frozen(self) -> FrozenNorm | None:
+    def as_frozen(self) -> HandedOver | None:
         is_plain = is_transparent(self.drop) and (is_transparent(self.act) or fusable_kind(self.act))
         return FusedBatchNorm2d.as_frozen(self) if is_plain else None
 
@@ -63,7 +63,7 @@ class FusedFrozenNorm(Fusable):
             return activation(frozen_batch_norm(x, *tables, None, residual, None, self.eps))
         return frozen_batch_norm(x, *tables, None, residual, activation, self.eps)
 
-    def as_frozen(self) -> FrozenNorm | None:
+    def as_frozen(self) -> HandedOver | None:
         if self._loan is not None:
             return self._loan.as_frozen()
         return FrozenNorm(*_tables(self), None, self.eps)

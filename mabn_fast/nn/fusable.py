@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from mabn_fast.functional.convolution_norm import FrozenNorm
+from mabn_fast.functional.convolution_norm import HandedOver
 from mabn_fast.kernels.activations import Activation
 
 
@@ -33,7 +33,7 @@ class Fusable(nn.Module, metaclass=_CountsAdopted):
     _takes_residual = True
     _loan: Any = None  # see `Norms.lend`
 
-    def as_frozen(self) -> FrozenNorm | None:
+    def as_frozen(self) -> HandedOver | None:
         """What a convolution's kernel may apply to its images, in place of a call of this layer."""
         return None
 

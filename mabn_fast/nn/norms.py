@@ -20,8 +20,9 @@ from torch import Tensor, nn
 
 from mabn_fast.functional import domain_batch_norm, frozen_batch_norm
 from mabn_fast.functional.arguments import ActivationLike
-from mabn_fast.functional.convolution_norm import FrozenNorm
+from mabn_fast.functional.convolution_norm import FrozenNorm, HandedOver, MeasuringNorm
 from mabn_fast.functional.modes import current_checkpoint
+from mabn_fast.functional.statistics import Measurable
 from mabn_fast.nn.batch_norm import FusedBatchNorm
 from mabn_fast.nn.domain_affine import by_domain, ends_in_affine
 from mabn_fast.nn.fusable import Fusable
@@ -40,6 +41,14 @@ class Columns(NamedTuple):
     domain: Tensor | None = None
     statistics: Pair | Literal["batch"] | None = None
     """A mean and a variance, or each domain's own. None leaves the choice to the layer's mode."""
+
+
+class Measuring(NamedTuple):
+    """Columns that depend on no more of a norm's input than each image's moments, which a convolution may
+    then give in its place. They leave the statistics to the layer."""
+
+    columns: Callable[[int, Measurable], Columns]
+    are_its_own: bool = False  # always, so the convolution can apply them at once
 
 
 class Norm:
@@ -136,7 +145,9 @@ class Norms(list[Norm]):
 
     @contextmanager
     def lend(
-        self, columns: Sequence[Columns] | Callable[[int, Tensor], Columns], thread: int | None = None
+        self,
+        columns: Sequence[Columns] | Callable[[int, Tensor], Columns] | Measuring,
+        thread: int | None = None,
     ) -> Iterator[dict[int, Pair]]:
         """Norm i computes with `columns[i]` or, if they depend on its input, with `columns(i, x)`.
 
@@ -146,10 +157,12 @@ class Norms(list[Norm]):
         seen: dict[int, Pair] = {}
         has_backward = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         allowed = (None, current_checkpoint()) if has_backward else None
+        measuring = columns if isinstance(columns, Measuring) else None
+        source: Any = measuring.columns if measuring else columns
         with ExitStack() as stack:
             for i, norm in enumerate(self):
-                lent = partial(columns, i) if callable(columns) else columns[i]
-                loan = Loan(norm, lent, seen, i, allowed, thread)
+                lent = partial(source, i) if callable(source) else source[i]
+                loan = Loan(norm, lent, seen, i, allowed, thread, measuring)
                 if isinstance(norm.module, Fusable):
                     stack.enter_context(_shadowed(norm.module, {"_loan": loan}))
                 else:
@@ -165,11 +178,12 @@ class Loan:
     """One norm's part of `Norms.lend`."""
 
     norm: Norm
-    columns: Columns | Callable[[Tensor], Columns]
+    columns: Columns | Callable[[Any], Columns]
     seen: dict[int, Pair]
     index: int
     checkpoints: tuple[object, ...] | None  # those that it may run in; None if no backward pass can follow
     thread: int | None
+    measuring: Measuring | None
 
     def fused(self, x: Tensor, residual: Tensor | None, activation: ActivationLike) -> Tensor:
         gamma, beta, domain, statistics = self._columns_for(x)
@@ -183,11 +197,24 @@ class Loan:
         self.seen[self.index] = mean, var
         return y
 
-    def as_frozen(self) -> FrozenNorm | None:
+    def as_frozen(self) -> HandedOver | None:
         """None if the columns or the statistics depend on the norm's input, which doesn't exist yet."""
-        if not isinstance(self.columns, Columns):
+        if isinstance(self.columns, Columns):
+            return self._frozen(self.columns)
+        if (
+            not self.measuring
+            or torch.is_grad_enabled()
+            or not (own := self._frozen(Columns(*self.norm.affine)))
+        ):
             return None
-        gamma, beta, domain, statistics = self.columns
+
+        def given(moments: Measurable) -> FrozenNorm:
+            return FrozenNorm(own.mean, own.var, *self._columns_for(moments)[:3], own.eps)
+
+        return MeasuringNorm(given, own if self.measuring.are_its_own else None)
+
+    def _frozen(self, columns: Columns) -> FrozenNorm | None:
+        gamma, beta, domain, statistics = columns
         module = self.norm.module
         if statistics is None and not (module.training and isinstance(module, FusedBatchNorm)):
             statistics = self.norm.stored
@@ -230,7 +257,7 @@ class Loan:
                 "without the tables. Put the checkpoint around affine_call instead"
             )
 
-    def _columns_for(self, x: Tensor) -> Columns:
+    def _columns_for(self, x: Measurable) -> Columns:
         self._check_caller()
         columns = self.columns if isinstance(self.columns, Columns) else self.columns(x)
         domain = columns.domain

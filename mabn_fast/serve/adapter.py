@@ -164,7 +164,9 @@ class Adapter:
             return None
         support = Support(images, self.batch_size, served.prepare, self.reference)
         with served.borrowed() as subject:
-            site = guarded.adapt(subject, support, self._adaptation(subject, method), method, on_trial)
+            (site,) = guarded.adapt_together(
+                subject, [support], self._adaptation(subject, method), method, on_trial
+            )
         self._require_finite(site.change.tensors, "Adapting {} gave")
         return replace(site, change=site.change.to("cpu"), model=served.identity)
 

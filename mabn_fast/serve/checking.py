@@ -2,7 +2,7 @@
 an image's outputs are its own."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from typing import Any
@@ -100,10 +100,10 @@ def needs_passes_alone(served: Served, batch: Tensor) -> bool:
 def _on_a_pair(served: Served, pair: Tensor) -> Any:
     """It also notes if a layer gets other rows than the images, as when the model adds flipped copies."""
 
-    def watch(_: str, x: Tensor, __: object) -> None:
+    def watch(_: str, x: Sized) -> None:
         served.found.keeps_rows &= len(x) == 2
 
-    with served.borrowed() as subject, Layers(subject.norms).ruled_by(watch):
+    with served.borrowed() as subject, Layers(subject.norms).watched_by(watch):
         return adapted(served, pair, subject=subject)
 
 

@@ -18,6 +18,7 @@ from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.site import Change
 from mabn_fast.adaptation.subject import Subject
 from mabn_fast.errors import UserError
+from mabn_fast.kernels.strips import Strips
 from mabn_fast.nn import FusedBatchNorm2d
 from mabn_fast.nn.conversion import revert
 from mabn_fast.nn.copying import copied
@@ -44,9 +45,10 @@ class Found:
     keeps_rows: bool = True  # its layers have a row for each image, as far as has been seen
     latest: Sequence[Tensor] = ()  # a few images as the reader gave them, on which to check the model
     idle: list[Subject] = field(default_factory=list)  # working copies
+    strips: dict[int, Strips] = field(default_factory=dict)  # which they share, by a parameter's place
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"latest": (), "idle": []}
+        return vars(self) | {"latest": (), "idle": [], "strips": {}}
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,8 @@ class Served:
         except IndexError:
             subject = self.subject_of(model := copied(self.model, share_tensors=True))
             model.forward = partial(_explaining, model.forward)
+            for place, weight in enumerate(model.parameters()):
+                self.found.strips.setdefault(place, Strips()).serve(weight)
         with (
             torch.inference_mode(False),
             torch.no_grad(),

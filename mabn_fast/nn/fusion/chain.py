@@ -7,7 +7,12 @@ from torch import Tensor
 
 from mabn_fast.functional import convolution
 from mabn_fast.functional.arguments import can_fuse, is_plain
-from mabn_fast.functional.convolution_norm import FrozenNorm, convolution_norm
+from mabn_fast.functional.convolution_norm import (
+    HandedOver,
+    MeasuringNorm,
+    convolution_measuring_norm,
+    convolution_norm,
+)
 from mabn_fast.kernels.activations import Activation
 from mabn_fast.kernels.convolution import Kernels, Use
 from mabn_fast.nn.fusable import fused_class
@@ -21,7 +26,7 @@ class Chain:
         self.residual: Tensor | None = None
         self.meets_norm = False  # the convolution's result goes straight into a norm, even one not held here
         self._call: tuple[Any, ...] = ()  # the convolution's kernels and tensors, once chosen
-        self._frozen: FrozenNorm | None = None
+        self._frozen: HandedOver | None = None
 
     def run(self, activation: Activation | None = None) -> Tensor:
         if (norm := self.norm) is None:
@@ -31,7 +36,8 @@ class Chain:
             own = kind.own_activation(norm)
             if not own or (activation is None and self.residual is None):
                 kernels, x, weight, bias = self._call
-                y = convolution_norm(kernels, x, weight, bias, frozen, self.residual, own or activation)
+                run: Any = convolution_measuring_norm if type(frozen) is MeasuringNorm else convolution_norm
+                y = run(kernels, x, weight, bias, frozen, self.residual, own or activation)
                 if y is not None:
                     return y
         return kind.forward(norm, self._convolved(), self.residual, activation)
@@ -51,7 +57,7 @@ class Chain:
             self.residual = residual
         return self.residual is not None
 
-    def _finish(self) -> FrozenNorm | None:
+    def _finish(self) -> HandedOver | None:
         """The norm, if a convolution has yet to run, and on kernels that can apply it."""
         if (conv := self.conv) is not None and not self._call:
             frozen = None if self.norm is None else fused_class(self.norm).as_frozen(self.norm)

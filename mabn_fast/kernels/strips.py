@@ -1,0 +1,36 @@
+"""A weight that stays as it is, packed once as the CPU's convolutions read it (csrc/cpu/convolution.h).
+
+Any other weight is rearranged in the cache at each call, since an edit through `.data` changes no version.
+"""
+
+from torch import Tensor
+
+_STRIP_BYTES = 256
+
+
+class Strips:
+    """They are made on first use, so a weight that no such kernel reads takes no more memory."""
+
+    _packed: Tensor | None = None
+
+    def serve(self, weight: Tensor) -> None:
+        """For its owner, who never edits it. A model's own forward still might, and then gets the weight as
+        it stands: an edit shows in its version or, through `.data`, in the sample that the kernel compares."""
+        vars(weight)["_mabn_strips"] = self, weight._version, weight.shape
+
+    def of(self, weight: Tensor) -> Tensor:
+        if self._packed is None:
+            outputs, inputs, *taps = weight.shape
+            width = _STRIP_BYTES // weight.itemsize
+            packed = weight.new_zeros(-(-outputs // width), *taps, inputs, width)
+            for strip, part in zip(packed, weight.detach().split(width), strict=True):
+                strip[..., : len(part)] = part.permute(2, 3, 1, 0)
+            self._packed = packed
+        return self._packed
+
+
+def strips_of(weight: Tensor) -> Tensor | None:
+    if (served := getattr(weight, "_mabn_strips", None)) is None:
+        return None
+    strips, version, shape = served
+    return strips.of(weight) if (version, shape) == (weight._version, weight.shape) else None
