@@ -262,7 +262,8 @@ class Blender {
   // A GPU's host can't check `ends`, so wrong ones must at least read nothing out of bounds.
   static MABN_TEAM int64_t within(int64_t n, int64_t low, int64_t high) { return n < low ? low : n > high ? high : n; }
 
-  static MABN_TEAM A root_of(A var) { return std::sqrt(var < kTiny * kTiny ? kTiny * kTiny : var); }
+  // Not the larger of the two, of which GCC would make a branch, and then vectorise nothing.
+  static MABN_TEAM A root_of(A var) { return std::sqrt(var + kTiny * kTiny); }
 
   static MABN_TEAM A read(const void* values, int64_t i, A absent = 0) {
     return values ? static_cast<const A*>(values)[i] : absent;

@@ -5,6 +5,10 @@
 namespace mabn::cpu {
 namespace {
 
+// Every patch must be whole cache lines. The narrowest is a panel.
+template <class A>
+constexpr bool kMayStream = kPanel<A> * sizeof(A) >= kCacheLine;
+
 // One call's addresses, each at the patch's first pixel and channel.
 template <class A>
 struct Transfer {
@@ -30,7 +34,8 @@ template <class A, Activation::Kind Kind, bool ForBackward>
   constexpr int N = kLanes<A>;
   const Activation f{Kind, t.activation.slope};
   const auto store = [&](A* to, V v, int64_t left) MABN_ALWAYS {
-    t.streams ? store_raw(to, v, true) : store_first(to, v, left);
+    if (kMayStream<A> && t.streams) store_raw(to, v, true);
+    else store_first(to, v, left);
   };
   for (int64_t i = 0; i < t.pixels; ++i) {
     const A* row = t.rows + i * t.row_stride;
@@ -68,12 +73,11 @@ template <class A, Activation::Kind Kind>
     }
 }
 
-// Every patch must then be whole cache lines. The narrowest is a panel.
 template <class A>
 bool should_stream(const Convolution& job) {
   const int64_t line = job.y.channels * sizeof(A);
-  return job.y.channels_last && job.y.count * job.y.pixels() * line >= stream_bytes() && line % kCacheLine == 0 &&
-         kPanel<A> * sizeof(A) >= kCacheLine && on_cache_lines(job.y.data, job.finish.sums);
+  return kMayStream<A> && job.y.channels_last && job.y.count * job.y.pixels() * line >= stream_bytes() &&
+         line % kCacheLine == 0 && on_cache_lines(job.y.data, job.finish.sums);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ from mabn_fast.engine import replacing
 from mabn_fast.errors import NoData, UnreadableImage, UserError
 from mabn_fast.serve import answers
 from mabn_fast.serve.adapter import Adapter, check_count
-from mabn_fast.serve.readers import Keep
+from mabn_fast.serve.sharing import read_together
 from mabn_fast.text import as_text, legible
 
 SUPPORT = 128  # for a model that brings no number of its own. More images take time, and add little
@@ -73,11 +73,13 @@ def adapt_to_files(
     method: str | None,
     skip: Skip = name_skipped,
     on_trial: bool = False,
-    keep: Keep | None = None,
 ) -> Site | None:
     """None if no file is readable."""
-    count = adapter.served.support or SUPPORT if support is None else check_count("--support", support)
-    return adapter.adapt_to(files, count, method, skip, threaded=True, on_trial=on_trial, keep=keep)
+    return adapter.adapt_to(files, _count(adapter, support), method, skip, threaded=True, on_trial=on_trial)
+
+
+def _count(adapter: Adapter, support: int | None) -> int:
+    return adapter.served.support or SUPPORT if support is None else check_count("--support", support)
 
 
 def each_site(
@@ -88,31 +90,29 @@ def each_site(
     journal: Journal | None = None,
     checked: Mapping[str, Callable[[], Site]] = {},
 ) -> Iterator[SiteFiles]:
-    """Adapts to a site only when its turn comes, so that memory holds one.
+    """Adapts to sites only when their turn comes, so that memory holds one, or a few small ones.
 
-    A site whose rows are all in `journal` is not adapted again, and nor is one that was `checked`.
+    A site that was `checked` is not adapted again, and nor are those whose rows are all in `journal`.
     """
     advised, finished = Counter[str](), dict[str, Any]() if journal is None else journal
-    for number, (name, files) in enumerate(sites):
-        step, site, decoded = f"site {number}", None, dict[str, Tensor]()
-        if step in finished:
-            record = finished[step]
-        else:  # quietly, as predicting names the unreadable
-            site = (
-                checked[name]()
-                if name in checked
-                else adapt_to_files(
-                    adapter, files, support, method, lambda _: None, keep=partial(_keep, decoded)
-                )
-            )
-            record = SiteFiles(files, site, name, _NO_SITE).record
-        advised[
-            word := record["verdict"] if record["verdict"] in ("helps", "harms") else record["advice"]
-        ] += 1
-        if word == "unusable":
-            print(f"warning: {legible(name)}: {record['reason']}", file=sys.stderr)
-        yield SiteFiles(files, site, name, _NO_SITE, decoded)
-        finished[step] = record
+    steps = ((f"site {number}", *site) for number, site in enumerate(sites))
+    count = _count(adapter, support)
+    for some in read_together(steps, lambda site: min(len(site[2]), count), adapter.batch_size):
+        decoded, is_done = dict[str, Tensor](), all(step in finished for step, *_ in some)
+        new = {step: files for step, name, files in some if not (is_done or name in checked)}
+        adapted = adapter.adapt_to_each(  # quietly, as predicting names the unreadable
+            new.values(), count, method, lambda _: None, threaded=True, keep=partial(_keep, decoded)
+        )
+        by_step = dict(zip(new, adapted, strict=True))
+        for step, name, files in some:
+            site = checked[name]() if name in checked and step not in finished else by_step.get(step)
+            record = finished[step] if step in finished else SiteFiles(files, site, name, _NO_SITE).record
+            word = record["verdict"] if record["verdict"] in ("helps", "harms") else record["advice"]
+            advised[word] += 1
+            if word == "unusable":
+                print(f"warning: {legible(name)}: {record['reason']}", file=sys.stderr)
+            yield SiteFiles(files, site, name, _NO_SITE, decoded)
+            finished[step] = record
     print("Advice on the sites:", ", ".join(f"{n:,} {word}" for word, n in advised.items()), file=sys.stderr)
 
 

@@ -1,6 +1,5 @@
 """Measuring a layer's input and blending it, as two kernels, with a backward pass of two more."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,23 +19,23 @@ def blended(x: Measurable, site: Site, rule: Rule | None) -> Blended:
     learned = rule.learned[:4] if rule and rule.learned else ()
     fixed = *site[:5], *(rule.affine if rule else ())
     is_recorded = plan.records_gradient(like, *learned)
-    is_plain = (
-        backend.blend is None
-        or plan.records_gradient(*fixed)
+    kernel = backend.blend
+    if (
+        plan.records_gradient(*fixed)
         or (is_recorded and (rule is None or site.before is not None or site.ends is not None))
         or any(t is not None and t.dtype != dtype for t in (*fixed, *learned))
-    )
+    ):
+        kernel = None
     if isinstance(x, ImageMoments):  # which no gradient needs
-        return (blend.in_plain_ops if is_plain else partial(blend.run, backend.blend))(
-            x.mean, x.var, site, rule
-        )
+        measured = x.mean, x.var, site, rule
+        return blend.in_plain_ops(*measured) if kernel is None else blend.run(kernel, *measured)
     each = torch.arange(len(x), device=x.device)
-    if is_plain:
+    if kernel is None:
         return blend.in_plain_ops(*domain_statistics(x, each, len(x)), site, rule)
     problem = Problem(each, len(x), prefers_channels_last(x))
     if is_recorded:
         return Blended(*_Blend.apply(backend, problem, site, rule, x, *learned))
-    return blend.run(backend.blend, *backend.statistics(problem, x)[:2], site, rule)
+    return blend.run(kernel, *backend.statistics(problem, x)[:2], site, rule)
 
 
 class _Blend(torch.autograd.Function):

@@ -13,7 +13,7 @@ from mabn_fast.kernels.interface import Derivative, Normaliser, Problem
 
 @dataclass(slots=True)
 class ImageMoments:
-    """What a convolution's kernel gathers of a batch as it writes it: each image's mean and biased variance."""
+    """Each image's mean and biased variance, which a convolution's kernel gathers as it writes."""
 
     mean: Tensor  # [images, C]
     var: Tensor

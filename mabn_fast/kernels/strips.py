@@ -14,8 +14,8 @@ class Strips:
     _packed: Tensor | None = None
 
     def serve(self, weight: Tensor) -> None:
-        """For its owner, who never edits it. A model's own forward still might, and then gets the weight as
-        it stands: an edit shows in its version or, through `.data`, in the sample that the kernel compares."""
+        """For its owner, who never edits it. A model's own forward still might, and then gets the weight
+        as it stands: an edit shows in its version or, through `.data`, in the kernel's sample of it."""
         vars(weight)["_mabn_strips"] = self, weight._version, weight.shape
 
     def of(self, weight: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from mabn_fast import own_code
 from mabn_fast.data import normalise
 from mabn_fast.errors import UserError
 from mabn_fast.models.network import Network, build_model
@@ -18,7 +19,7 @@ from mabn_fast.runs.model import Blueprint, load_model, reference_of
 from mabn_fast.runs.seen_images import uses_of_images
 from mabn_fast.serve.checking import made_up
 from mabn_fast.serve.pictures import RunReader
-from mabn_fast.serve.served import Origin, Served
+from mabn_fast.serve.served import Found, Origin, Served
 
 
 def open_run(run: Path, device: torch.device, keep_shape: bool) -> Served:
@@ -50,6 +51,9 @@ def open_run(run: Path, device: torch.device, keep_shape: bool) -> Served:
         reference=reference_of(file, device),
         uses=uses_of_images,
         origin=_origin(blueprint),
+        found=Found(
+            sees_neighbours=None if own_code.is_path(training.backbone) and not subject.predict else False
+        ),
     )
 
 

@@ -27,7 +27,7 @@ from mabn_fast.data.stream import Skip, readable, warn_of
 from mabn_fast.engine.destination import check_destination
 from mabn_fast.engine.storage import load_tensors
 from mabn_fast.errors import UnreadableImage, UserError
-from mabn_fast.serve import answers, learning
+from mabn_fast.serve import answers, learning, sharing
 from mabn_fast.serve.checking import check_folded, needs_passes_alone
 from mabn_fast.serve.drawing import distinct, draw, shuffled
 from mabn_fast.serve.inputs import each_image
@@ -143,32 +143,42 @@ class Adapter:
         return site
 
     def adapt_to(
+        self, sources: Iterable[OneImage], count: int | None, method: str | None, skip: Skip, **how: Any
+    ) -> Site | None:
+        """@private"""
+        return self.adapt_to_each([sources], count, method, skip, **how)[0]
+
+    def adapt_to_each(
         self,
-        sources: Iterable[OneImage],
+        sites: Iterable[Iterable[OneImage]],
         count: int | None,
         method: str | None,
         skip: Skip,
         threaded: bool = False,
         on_trial: bool = False,
         keep: Keep | None = None,
-    ) -> Site | None:
-        """To `count` of these, whatever their order. None if none is readable.
+    ) -> list[Site | None]:
+        """To `count` of each one's images, whatever their order. None where none is readable.
 
         A site `on_trial` keeps its change whatever the advice, for labels to decide on. `keep` gets each
         image that a prediction would read the same.
 
         @private
         """
-        served = self.served
-        if not (images := self._drawn(sources, count, skip, threaded, keep)):
-            return None
-        support = Support(images, self.batch_size, served.prepare, self.reference)
-        with served.borrowed() as subject:
-            (site,) = guarded.adapt_together(
-                subject, [support], self._adaptation(subject, method), method, on_trial
-            )
-        self._require_finite(site.change.tensors, "Adapting {} gave")
-        return replace(site, change=site.change.to("cpu"), model=served.identity)
+        served, adapted = self.served, dict[int, Site]()
+        drawn = [self._drawn(sources, count, skip, threaded, keep) for sources in sites]
+        supports = [
+            Support(images, self.batch_size, served.prepare, self.reference) for images in drawn if images
+        ]
+        for places in sharing.passes(served, supports):
+            with served.borrowed() as subject:
+                own, adaptation = [supports[n] for n in places], self._adaptation(subject, method)
+                results = guarded.adapt_together(subject, own, adaptation, method, on_trial)
+            for place, site in zip(places, results, strict=True):
+                self._require_finite(site.change.tensors, "Adapting {} gave")
+                adapted[place] = replace(site, change=site.change.to("cpu"), model=served.identity)
+        in_order = map(adapted.get, range(len(supports)))
+        return [next(in_order) if images else None for images in drawn]
 
     def _drawn(
         self,

@@ -134,14 +134,17 @@ class Served:
     def mixes(self, changes: Collection[Change], reference: Reference | None) -> bool:
         """Whether images of these sites can share a pass. Each changed layer's first axis must be the
         images', as in a classifier. In a detector or among tokens it isn't."""
-        is_classifier = self.classes or (reference and reference.centres is not None)
-        if (
-            not (is_classifier and self.found.keeps_rows)
-            or self.subject.predict
-            or any(c.named for c in changes)
-        ):
+        if any(change.named for change in changes):
             return False
-        return self._has_only_norms_on_maps or all(change.table is None for change in changes)
+        has_tables = any(change.table is not None for change in changes)
+        return self.mixes_tables(reference) if has_tables else self._has_a_row_an_image(reference)
+
+    def mixes_tables(self, reference: Reference | None) -> bool:
+        return self._has_a_row_an_image(reference) and self._has_only_norms_on_maps
+
+    def _has_a_row_an_image(self, reference: Reference | None) -> bool:
+        is_classifier = self.classes or (reference and reference.centres is not None)
+        return bool(is_classifier and self.found.keeps_rows and not self.subject.predict)
 
     def require_plain(self, consequence: str) -> None:
         if self.subject.predict:

@@ -23,7 +23,7 @@ NO_NORMS = Norms.every(nn.Identity())
 
 def advise(norms, batches, trained=False):
     """The verdict on the images, before any site is tried."""
-    return Guard(Subject(norms), support_of(batches), trained).verdict()
+    return Guard.verdicts([Guard(Subject(norms), support_of(batches), trained)])[0]
 
 
 def scenes(count, size=32):
@@ -86,7 +86,7 @@ def test_a_reference_gives_the_yardstick(gap, advice):
         support_of([0.75**0.5 * scenes(32)]), reference=Reference.measure(norms, [varied()], None)
     )
     support.reference.layers["0"][0] += gap
-    assert Guard(Subject(norms), support).verdict()[0] == advice
+    assert Guard.verdicts([Guard(Subject(norms), support)])[0][0] == advice
 
 
 @pytest.mark.parametrize(("empty", "advice"), [(0, "use"), (7, "use"), (8, "unusable"), (32, "unusable")])

@@ -65,7 +65,8 @@ class EmulatedCuda(RemoteBackend):
         given |= zip(given, values, strict=False)
         numbers = [value for value in given.values() if isinstance(value, int | float)]
         (rows, channels), domains = given["mean"].shape, given["summary"].numel() // 2
-        sizes = domains, rows // domains, channels, 0 if given["up"] is None else len(given["up"])
+        images = rows // domains if given["ends"] is None else rows
+        sizes = domains, images, channels, 0 if given["up"] is None else len(given["up"])
         header = struct.pack("7q4dq", len(self.operators), given["mean"].itemsize == 8, *sizes, *numbers)
         self._ask(header, [value for value in given.values() if not isinstance(value, int | float)])
 

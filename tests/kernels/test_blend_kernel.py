@@ -87,11 +87,29 @@ def test_it_matches_the_formula(target, dtype, tolerance):
             mock.patch.object(backend, "blend", wraps=backend.blend) as kernel,
         ):
             found = results(*inputs(**case, device=device, dtype=dtype), blended)
-        assert [len(call.args) > 24 for call in kernel.call_args_list] == [False, False, True]
+        assert [len(call.args) > 25 for call in kernel.call_args_list] == [False, False, True]
         for ours, exact in zip(found, expected, strict=True):
             assert (ours.cpu() - exact).norm() <= tolerance * (exact.norm() + 1e-2)
 
     check()
+
+
+@only_on([*CPU, "emulated", "gpu_cuda"])
+@pytest.mark.parametrize("has_kernel", [True, False])
+@pytest.mark.parametrize("rank", [None, 2])
+@torch.no_grad()
+def test_domains_of_different_sizes_are_blended_as_if_alone(target, has_kernel, rank):
+    (backend, device), sizes = target, [5, 1, 9, 2]
+    x, site, rule = inputs(37, sum(sizes), None, rank, 0.4, 0.3, True, True, True, device, torch.float64)
+    with (
+        mock.patch.object(plan, "backend_for", lambda _: backend),
+        mock.patch.object(backend, "blend", mock.Mock(wraps=backend.blend) if has_kernel else None) as kernel,
+    ):
+        found = blended(x, site._replace(ends=torch.tensor(sizes, device=device).cumsum(0)), rule)
+    assert not has_kernel or kernel.call_count == 1
+    for domain, own in enumerate(x.split(sizes)):
+        ours = found.moments[:, domain], *(each[domain] for each in found[1:])
+        torch.testing.assert_close(ours, tuple(plainly(own, site._replace(seen=len(own)), rule)))
 
 
 @with_the_kernel

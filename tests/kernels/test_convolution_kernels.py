@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from mabn_fast.kernels import native
 from mabn_fast.kernels.activations import Activation, operands
 from mabn_fast.kernels.convolution import Depthwise, Direct, Finish, Pointwise, Stem, Winograd
+from mabn_fast.kernels.strips import Strips, strips_of
 
 DTYPES = st.sampled_from([torch.float32, torch.float64])
 every_variant = pytest.mark.parametrize("variant", native.instruction_sets())
@@ -54,7 +55,7 @@ def test_winograd(variant, images, size, channels, tile, dtype, order, channels_
 @given(
     images=st.integers(1, 5),
     size=pairs(1, 14),
-    channels=st.tuples(*[st.sampled_from([1, 7, 24, 48, 64, 100, 160])] * 2),
+    channels=st.tuples(*[st.sampled_from([1, 7, 24, 48, 64, 100, 160, 192])] * 2),
     geometry=st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 3)),
     zeros=st.sampled_from([0.0, 0.3, 0.9]),
     dtype=DTYPES,
@@ -77,7 +78,7 @@ def test_direct(variant, images, size, channels, geometry, zeros, dtype, order, 
 @given(
     images=st.integers(1, 4),
     size=pairs(1, 22),
-    channels=st.tuples(*[st.sampled_from([1, 7, 24, 48, 64, 100, 160])] * 2),
+    channels=st.tuples(*[st.sampled_from([1, 7, 24, 48, 64, 100, 160, 192])] * 2),
     zeros=st.sampled_from([0.0, 0.9]),
     dtype=DTYPES,
     order=st.permutations(range(4)),
@@ -118,13 +119,108 @@ def test_the_stock_forms_that_transforms_get(size, geometry):
 
 
 @every_variant
-def test_skipping_zeros_changes_no_bit(variant):
+@pytest.mark.parametrize("outputs", [64, 96, 192])  # pairs of pixels; a ragged strip; two strips at once
+def test_skipping_zeros_changes_no_bit(variant, outputs):
     """Among dense images every term is added. Alone, a sparse image has its zeros skipped."""
-    kernels = Pointwise(stock := call_of((20, 160, 4, 4), (96, 160, 1, 1), (1, 1), (0, 0)), variant, True)
+    kernels = Pointwise(
+        stock := call_of((20, 160, 3, 5), (outputs, 160, 1, 1), (1, 1), (0, 0)), variant, True
+    )
     x, weight, _ = tensors(stock)
     x[0] *= torch.rand_like(x[0]) > 0.8
     alone = Pointwise(stock._replace(x_shape=x[:1].shape), variant, True)
     assert torch.equal(kernels.convolve(x, weight)[:1], alone.convolve(x[:1], weight))
+
+
+def of_kind(kind, variant, images, size, outputs, channels_last=True):
+    """Kernels that keep the size, and their call."""
+    inputs, taps = {Stem: (3, 3), Pointwise: (32, 1), Depthwise: (outputs, 3)}.get(kind, (32, 3))
+    groups = inputs if kind is Depthwise else 1
+    weight = outputs, inputs // groups, taps, taps
+    stock = call_of((images, inputs, *size), weight, (1, 1), (taps // 2,) * 2, groups)
+    return kind(stock, variant, channels_last, *[4] * (kind is Winograd)), stock
+
+
+KINDS = [Winograd, Direct, Pointwise, Stem, Depthwise]
+
+
+@every_variant
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=12)
+@given(
+    images=st.integers(1, 7),
+    size=pairs(1, 25),
+    outputs=st.sampled_from([2, 7, 40, 96, 128]),
+    dtype=DTYPES,
+    channels_last=st.booleans(),
+)
+@example(2, (61, 47), 40, torch.float32, True)  # each image lies in several threads' shares
+@example(90, (3, 3), 40, torch.float32, False)  # and each share holds many
+def test_each_images_moments(variant, kind, images, size, outputs, dtype, channels_last):
+    """They are those of the result itself, though its mean is a thousand times its deviation."""
+    outputs = -(-outputs // 32) * 32 if kind is Winograd else outputs
+    kernels, stock = of_kind(kind, variant, images, size, outputs, channels_last)
+    x, weight, _ = tensors(stock, dtype, channels_last=channels_last)
+    x += 1000 * (kind is Pointwise)  # the others' padding would vary as much
+    bias, moments = (
+        torch.randn(outputs, dtype=dtype),
+        torch.full((2, images, outputs), torch.nan, dtype=dtype),
+    )
+    kernels.fill(kernels.new_result(x), x, weight, bias, None, moments)
+    sums = kernels.convolve(x, weight).double()
+    first = sums[:, :, 0, 0]  # about which the oracle keeps its own digits
+    var, mean = torch.var_mean(sums - first[..., None, None], (2, 3), correction=0)
+    rounding = 8 * torch.finfo(dtype).eps * (sums.abs().amax((2, 3)) + bias.abs())
+    assert ((moments[0] - first - mean - bias).abs() <= rounding).all()
+    assert ((moments[1].sqrt() - var.sqrt()).abs() <= rounding).all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_moments_keep_a_nan_to_its_image_and_give_a_blank_one_no_variance(kind):
+    kernels, stock = of_kind(kind, native.instruction_sets()[0], 3, (23, 23), 32)
+    x, weight, _ = tensors(stock)
+    x[1, :, 20, 20], x[2], moments = torch.nan, 0, torch.empty(2, 3, 32)
+    kernels.fill(kernels.new_result(x), x, weight, bias := torch.randn(32), None, moments)
+    assert moments[:, 0].isfinite().all() and moments[:, 1].isnan().all()
+    assert moments[0, 2].equal(bias) and not moments[1, 2].any()
+
+
+@every_variant
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_result_too_large_for_the_cache(variant, kind, offset):
+    """It streams past the cache, unless it starts off a cache line. One image alone is too small to."""
+    (kernels, stock), (alone, _) = (of_kind(kind, variant, images, (64, 64), 96) for images in (6, 1))
+    x, weight, residual = tensors(stock)
+    y, sums = (
+        torch.empty(residual.numel() + 1).as_strided(residual.shape, residual.stride(), offset) for _ in "ys"
+    )
+    assert y.nbytes > 8 << 20
+    finish = Finish(*torch.rand(4, 96), None, 1, 0.1, residual, *operands(Activation("relu")))
+    kernels.fill(y, x, weight, None, finish._replace(sums=sums))
+    for n in range(6):
+        own, expected = x[n : n + 1], finish._replace(residual=residual[n : n + 1])
+        assert y[n].equal(alone.fill(alone.new_result(own), own, weight, None, expected)[0])
+        assert sums[n].equal(alone.convolve(own, weight)[0])
+
+
+@every_variant
+@pytest.mark.parametrize("kind", [Direct, Pointwise, Stem])
+@settings(max_examples=10)
+@given(
+    size=pairs(1, 8),
+    outputs=st.sampled_from([2, 7, 64, 100, 192]),
+    dtype=DTYPES,
+    order=st.permutations(range(4)),
+    channels_last=st.booleans(),
+)
+def test_packed_weights_change_no_bit(variant, kind, size, outputs, dtype, order, channels_last):
+    kernels, stock = of_kind(kind, variant, 2, size, outputs, channels_last)
+    x, weight, _ = tensors(stock, dtype, order, 0.0, channels_last)
+    expected = kernels.convolve(x, weight)
+    Strips().serve(weight)
+    assert kernels.convolve(x, weight).equal(expected)
+    strips_of(weight)[0, ..., -1, 0] += 1  # outside the kernel's sample, so this shows that it reads them
+    assert not kernels.convolve(x, weight).equal(expected)
 
 
 @every_variant
@@ -142,7 +238,7 @@ def test_only_zeros_are_skipped(variant, zeros, value):
 
 @pytest.mark.parametrize("kind", [Winograd, Direct, Depthwise])
 def test_the_number_of_threads_changes_nothing(kind):
-    weight, groups = ((64, 1, 3, 3), 64) if kind is Depthwise else ((96, 64, 3, 3), 1)
+    weight, groups = ((64, 1, 3, 3), 64) if kind is Depthwise else ((128, 64, 3, 3), 1)
     stock = call_of((5, 64, 21, 22), weight, (1, 1), (1, 1), groups)
     kernels, last = (kind(stock, native.instruction_sets()[0], layout, 4) for layout in (False, True))
     inputs, before, results = tensors(stock, zeros=0.3, channels_last=False), torch.get_num_threads(), []
@@ -151,10 +247,11 @@ def test_the_number_of_threads_changes_nothing(kind):
         for threads in 1, 5:
             torch.set_num_threads(threads)
             y, sums, mask = *map(last.new_result, inputs[:2]), torch.zeros(5 * 21 * 22, weight[0] // 8).byte()
-            last.fill(
-                y, *inputs[:2], None, relu._replace(sums=sums, mask=mask if last.writes_masks else None)
+            finish = relu._replace(sums=sums, mask=mask if last.writes_masks else None)
+            last.fill(y, *inputs[:2], None, finish, moments := torch.empty(2, 5, weight[0]))
+            results.append(
+                [y, sums, mask, moments, *three_results(kernels, *inputs)[: 2 if kind is Direct else 3]]
             )
-            results.append([y, sums, mask, *three_results(kernels, *inputs)[: 2 if kind is Direct else 3]])
     finally:
         torch.set_num_threads(before)
     assert_close(*results, rtol=0, atol=0)

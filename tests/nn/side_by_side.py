@@ -78,8 +78,8 @@ def counting_kernels():
             count(args[1], args[9])
         return results
 
-    def counted_convolution(self, y, x, weight, bias, finish):
-        fill(self, y, x, weight, bias, finish)
+    def counted_convolution(self, y, x, weight, bias, finish, *moments):
+        fill(self, y, x, weight, bias, finish, *moments)
         if finish:
             count(finish.residual, finish.activation)
         return y

@@ -26,10 +26,11 @@ from torch.utils.checkpoint import checkpoint
 from mabn_fast import affine_call, affine_table, convert
 from mabn_fast.functional import convolution, convolution_norm, domain, frozen, plan, pooling
 from mabn_fast.functional import layer as small_layer
+from mabn_fast.functional.statistics import ImageMoments
 from mabn_fast.kernels import convolution as kernels
 from mabn_fast.kernels import native
 from mabn_fast.nn import batch_norm
-from mabn_fast.nn.norms import Columns, Norms
+from mabn_fast.nn.norms import Columns, Measuring, Norms
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 0.03}
 
@@ -200,7 +201,8 @@ def on_a_drawn_instruction_set(monkeypatch, seed):
 
 
 def test_convolutions(monkeypatch):
-    owners = convolution, kernels.Stock, kernels.Kernels, *KINDS[:4], kernels.fastest
+    shared = [each for name, each in vars(kernels.Kernels).items() if callable(each) and name != "finish"]
+    owners = convolution, kernels.Stock, *shared, *KINDS[:4], kernels.fastest
     with reaching_every_kernel(monkeypatch, "Stock"), reaching_every_line(*owners):
         for seed, (scale, dtype, is_one_image, is_trained) in enumerate(CELLS * 3):
             draw = Draw(seed)
@@ -243,12 +245,24 @@ ACTIVATIONS = nn.Identity(), nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.2), nn.SiLU()
 ACTIVATIONS += (nn.GELU("tanh"),)
 
 
+def draw_finished(draw, scale, dtype, images):
+    """A model, and its inputs."""
+    layer, image = draw_convolution(draw, *scale, only_ours=True)
+    layer.weight.data = torch.randn_like(layer.weight) / layer.weight[0].numel() ** 0.5
+    model = draw.one(Finished, FinishedWithResidual)(layer, draw.one(*ACTIVATIONS)).to(dtype).eval()
+    trained(model).to(dtype, memory_format=draw.one(torch.contiguous_format, torch.channels_last))
+    inputs = [draw.tensor((images, *image), dtype)]
+    if type(model) is FinishedWithResidual:
+        inputs.append(draw.tensor(layer(inputs[0]).shape, dtype))
+    return model, inputs
+
+
 @contextmanager
 def finishing_on_every_kernel(monkeypatch):
     """A kernel that refused its norm would give the right result too, through the norm's own call."""
 
-    def spy(chosen, y, x, weight, bias, finish):
-        fill(chosen, y, x, weight, bias, finish)
+    def spy(chosen, y, x, weight, bias, finish, *moments):
+        fill(chosen, y, x, weight, bias, finish, *moments)
         if finish:
             traits = LAYOUTS[chosen.channels_last], *(n for n in EXTRAS if getattr(finish, n) is not None)
             seen.update((type(chosen), trait) for trait in traits)
@@ -278,22 +292,17 @@ def test_convolutions_that_apply_their_norm(monkeypatch):
     with (
         reaching_every_kernel(monkeypatch, "Stem"),
         finishing_on_every_kernel(monkeypatch),
-        reaching_every_line(convolution_norm, kernels.Stem),
+        reaching_every_line(convolution_norm.convolution_norm, kernels.Stem),
     ):
         for seed, (scale, dtype, images, _) in enumerate(cells):
             draw = Draw(seed)
             on_a_drawn_instruction_set(monkeypatch, seed)
-            layer, image = draw_convolution(draw, *scale, only_ours=True)
-            layer.weight.data = torch.randn_like(layer.weight) / layer.weight[0].numel() ** 0.5
-            model = draw.one(Finished, FinishedWithResidual)(layer, draw.one(*ACTIVATIONS)).to(dtype).eval()
-            trained(model).to(dtype, memory_format=draw.one(torch.contiguous_format, torch.channels_last))
+            model, inputs = draw_finished(draw, scale, dtype, images)
+            layer = model.conv
             if seed % 23 == 0:
                 model.bn.running_mean = torch.randn(layer.out_channels, 2, dtype=dtype)[:, 0]
             if seed % 37 == 0:
                 model.bn.eps = 0.0
-            inputs = [draw.tensor((images, *image), dtype)]
-            if type(model) is FinishedWithResidual:
-                inputs.append(draw.tensor(layer(inputs[0]).shape, dtype))
             calls = None, None
             if draw.random() < 0.4:
                 domain = torch.tensor(draw.each(images, 0, 1))
@@ -306,6 +315,53 @@ def test_convolutions_that_apply_their_norm(monkeypatch):
             with torch.no_grad():
                 draw.compare(model, inputs, dtype, *calls)
             draw.compare(model, inputs, dtype, *calls)
+
+
+@torch.no_grad()
+def test_convolutions_that_measure_for_their_norm(monkeypatch):
+    """The rule gives each image a gamma and beta that are made of its own moments."""
+
+    def rule(mean, var):
+        return (var + 1).rsqrt(), -mean
+
+    def ours(only_watches, model, *inputs):
+        def columns(_, x):
+            is_gathered = isinstance(x, ImageMoments)
+            var, mean = (x.var, x.mean) if is_gathered else torch.var_mean(x, (2, 3), correction=0)
+            given.append(torch.stack([mean, var]))
+            gathered.add((is_gathered, only_watches))
+            if only_watches:
+                return Columns(model.bn.weight, model.bn.bias)
+            return Columns(*rule(mean, var), torch.arange(len(x)))
+
+        given = []
+        with Norms.every(model).lend(Measuring(columns, only_watches)):
+            y = model(*inputs)
+        (moments,) = given
+        return torch.cat([y.flatten(), moments.flatten()])
+
+    def theirs(only_watches, model, x, residual=0):
+        var, mean = torch.var_mean(sums := model.conv(x), (2, 3), correction=0)
+        if only_watches:
+            z = model.bn(sums)
+        else:
+            gamma, beta = (each[..., None, None] for each in rule(mean, var))
+            z = gamma * F.batch_norm(sums, model.bn.running_mean, model.bn.running_var, eps=0.1) + beta
+        return torch.cat([model.act(z + residual).flatten(), mean.flatten(), var.flatten()])
+
+    scales = [((3, 17), (5, 6, 23)), ((20, 1), (4, 7)), *SCALES[1:3], SCALES[-1]]
+    cells, gathered = itertools.product(scales, [torch.float32, torch.float64], [1, 5], range(8)), set()
+    owners = convolution_norm.convolution_measuring_norm, kernels.Kernels.finish
+    with reaching_every_kernel(monkeypatch, "Stem"), reaching_every_line(*owners):
+        for seed, (scale, dtype, images, _) in enumerate(cells):
+            draw = Draw(seed)
+            on_a_drawn_instruction_set(monkeypatch, seed)
+            model, inputs = draw_finished(draw, scale, dtype, images)
+            if seed % 11 == 0:
+                model.bn.running_mean = torch.randn(model.bn.num_features, 2, dtype=dtype)[:, 0]
+            only_watches = draw.one(False, True)
+            draw.compare(model, inputs, dtype, partial(ours, only_watches), partial(theirs, only_watches))
+    assert gathered == {(True, True), (True, False), (False, True)}  # the last for a norm that is declined
 
 
 def test_pooling(monkeypatch):

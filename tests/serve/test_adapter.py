@@ -262,7 +262,7 @@ def test_a_run_of_plain_training_adapts_as_any_model(trained, sites, any_outputs
 @pytest.mark.parametrize(("scale", "advice"), [(0.1, "unusable"), (1.0, "use")])
 def test_a_runs_site_that_blurs_its_predictions_is_not_applied(adapter, sites, monkeypatch, scale, advice):
     own = adapter.served.model.norms.table()
-    monkeypatch.setattr(LearnedAdaptation, "adapt", lambda *_: Change(scale * own))
+    monkeypatch.setattr(LearnedAdaptation, "adapt_together", lambda *_: [Change(scale * own)])
     site = adapter.adapt(sites / "new", support=12)
     assert site.advice == advice and bool(site.change) == (advice == "use")
     assert torch.equal(table(adapter.adapt(sites / "new", 12, "mabn-plus")), scale * own)

@@ -83,7 +83,7 @@ def test_a_site_may_share_a_classs_name_by_chance(sites, classes):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_work_and_memory_are_those_of_one_site_at_a_time(adapter, sites, tmp_path, monkeypatch):
+def test_work_and_memory_are_those_of_a_few_sites_at_a_time(adapter, sites, tmp_path, monkeypatch):
     reader, read, held = type(adapter.served.reader), [], []
     for name in "__call__", "for_adapting":
         call = getattr(reader, name)
@@ -92,15 +92,15 @@ def test_work_and_memory_are_those_of_one_site_at_a_time(adapter, sites, tmp_pat
         )
 
     def count_sites(_):
-        held.append(len(held) in (1, 21) and sum(type(each) is Site for each in gc.get_objects()))
+        held.append(len(held) in (1, 65) and sum(type(each) is Site for each in gc.get_objects()))
 
     files = list(map(str, files_in(sites)[:2]))
-    groups = predictions.each_site(adapter, ((str(n), files) for n in range(22)), None, None)
+    groups = predictions.each_site(adapter, ((str(n), files) for n in range(66)), None, None)
     assert (
         predictions.write_predictions(adapter, groups, tmp_path / "p.csv", Journal(io.BytesIO()), count_sites)
-        == 44
+        == 132
     )
-    assert len(read) == 44 and held[21] <= held[1]
+    assert len(read) == 132 and held[65] <= held[1]
 
 
 @pytest.mark.parametrize(

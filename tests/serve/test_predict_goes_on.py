@@ -15,7 +15,7 @@ class Job:
     """Runs predict, counts its work, and can break in before its nth batch."""
 
     def __init__(self, run, monkeypatch):
-        self.run, scores_of, adapt_to = run, Adapter.scores_of, Adapter.adapt_to
+        self.run, scores_of, adapt_to = run, Adapter.scores_of, Adapter.adapt_to_each
 
         def scores(*arguments):
             if self.batches == self.stop_at:
@@ -23,12 +23,12 @@ class Job:
             self.batches += 1
             return scores_of(*arguments)
 
-        def adapt(*arguments, **options):
-            self.sites += 1
-            return adapt_to(*arguments, **options)
+        def adapt(adapter, sites, *arguments, **options):
+            self.sites += len(sites)
+            return adapt_to(adapter, sites, *arguments, **options)
 
         monkeypatch.setattr(Adapter, "scores_of", scores)
-        monkeypatch.setattr(Adapter, "adapt_to", adapt)
+        monkeypatch.setattr(Adapter, "adapt_to_each", adapt)
 
     def __call__(self, flags="", out="out/p.csv", stop_at=None):
         self.batches, self.sites, self.stop_at = 0, 0, stop_at
@@ -59,7 +59,12 @@ def assert_whole(job, flags=""):
 
 @pytest.mark.parametrize(
     ("flags", "left"),
-    [("--site site", (2, 0)), ("--each-site", (3, 2)), ("--each-site --method tent", (3, 2))],
+    [
+        ("--site site", (2, 0)),
+        ("--each-site --support 12", (3, 2)),
+        ("--each-site --support 12 --method tent", (3, 2)),
+        ("--each-site", (3, 3)),  # such small sites share a pass, which is repeated whole
+    ],
 )
 def test_after_sigterm_only_the_rest_is_done(job, capsys, flags, left):
     Path("cameras/east/damaged.png").write_text("no image")

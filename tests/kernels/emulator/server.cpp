@@ -87,9 +87,9 @@ std::vector<Buffer> run_blend(const Launcher& launcher) {
   const int64_t positions = number();
   std::vector<Buffer> t = read_tensors();
 #ifndef ONLY_FP32_BACKWARD
-  cuda::launch(Blend{is_double, domains, images, channels, rank, t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8],
-                     t[9], t[10], t[11], t[12], t[13], t[14], seen, eps, depth, pace, heed, t[15], t[16], t[17], t[18],
-                     positions, t[19], t[20], t[21], t[22], t[23], t[24]},
+  cuda::launch(Blend{is_double, domains, images, channels, rank, t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[8], t[9],
+                     t[10], t[11], t[12], t[13], t[14], t[15], seen, eps, depth, pace, heed, t[16], t[17], t[18], t[19],
+                     positions, t[20], t[21], t[22], t[23], t[24], t[25], t[7]},
                launcher);
 #endif
   return t;
