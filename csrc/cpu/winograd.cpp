@@ -166,6 +166,7 @@ struct Winograd {
   static MABN_INLINE V transform_back(const Stack<A> products, int64_t row, int lane, const auto& store) {
     const auto product = [&](int i, int j)
                              MABN_ALWAYS { return load_raw<V>(products.at(i * kSide + j, row) + lane); };
+    unrolled<kPoints>([&](int p) MABN_ALWAYS { __builtin_prefetch(products.at(p, row + 1) + lane); });
     sandwich<L.transposed()>(product, store);
     return bound_on_terms<L.transposed()>(product);
   }
@@ -233,6 +234,8 @@ struct Winograd {
       for (int64_t t = 0; t < count; ++t)
         for (int lane = 0; lane < kWidth; lane += kLanes<A>) {
           V outputs[M][M];
+          for (int i = 0; i < M; ++i)
+            writer.prefetch(patch.image, (top + i) * shape.width + left + t * M, M, at.channel + lane);
           const auto store = [&](int i, int j, V v) MABN_ALWAYS {
             store_raw(&rows[i][t * M + j][lane], outputs[i][j] = v, false);
           };
