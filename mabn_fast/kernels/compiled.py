@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils.dlpack import to_dlpack
 
 from mabn_fast.kernels.activations import GATED, Activation, operands
 from mabn_fast.kernels.convolution import Kernels, Stock, Use
@@ -69,7 +70,7 @@ def new_activation(like: Tensor, is_second: bool = False) -> Tensor:
     page = _PAGE_BYTES // like.element_size()
     roomy = like.new_empty(like.numel() + 2 * page)
     # DLPack wraps the part in a storage of its own size, so that nothing which saves it sees the rest.
-    part = torch.from_dlpack(roomy.narrow(0, page // 2 if is_second else 0, like.numel()))
+    part = torch.from_dlpack(to_dlpack(roomy.narrow(0, page // 2 if is_second else 0, like.numel())))
     return part.as_strided(like.shape, like.stride()).detach()  # autograd forbids changing a view in place
 
 

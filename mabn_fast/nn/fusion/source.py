@@ -3,6 +3,7 @@
 import ast
 import linecache
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import TypeVar
 
@@ -33,14 +34,26 @@ def edited(
 
 
 def _surroundings(function: FunctionType) -> list[ast.Module]:
-    """The whole file, and the one statement of it that a notebook would have compiled."""
+    """The statement of its file that holds it: after the file's imports, which change how a call on a module
+    compiles, and alone, as a notebook would have compiled it. A whole file can take a tenth of a second."""
     code = function.__code__
+    lines = linecache.getlines(code.co_filename, function.__globals__)
     try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
-    except SyntaxError:  # edited since it was imported
+        imports, spans = _statements("".join(lines))
+        first, last = max(span for span in spans if span[0] <= code.co_firstlineno)
+        own = ast.parse("\n" * (first - 1) + "".join(lines[first - 1 : last])).body  # a copy to edit
+    except (SyntaxError, ValueError):  # edited since it was imported, or gone
         return []
-    statement = [node for node in tree.body if _first_line(node) <= code.co_firstlineno][-1:]
-    return [tree, ast.Module(statement, [])]
+    return [ast.Module([*(node for node in imports if _first_line(node) != first), *own], []), ast.Module(own, [])]
+
+
+@lru_cache(maxsize=8)
+def _statements(source: str) -> tuple[list[ast.stmt], list[tuple[int, int]]]:
+    """Those that import into the file's own scope, and the first and last line of each."""
+    body = ast.parse(source).body
+    plain = [node for node in body if not isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign)]
+    imports = [node for node in plain if any(isinstance(each, ast.alias) for each in ast.walk(node))]
+    return imports, [(_first_line(node), node.end_lineno or node.lineno) for node in body]
 
 
 def _first_line(node: ast.stmt) -> int:
