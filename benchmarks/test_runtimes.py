@@ -39,7 +39,7 @@ def open_vino(path, x, in_8_bits=False):
     return lambda given=pixels: torch.from_numpy(request.infer([given], share_inputs=True)[0])
 
 
-INT8 = "OpenVINO in int8"
+INT8, ADAPTER = "OpenVINO in int8", "our Adapter"
 RUNTIMES = {"ONNX Runtime": ("onnxruntime", onnx_runtime), "OpenVINO": ("openvino", open_vino)}
 
 
@@ -54,6 +54,8 @@ def test_inference(race, record, device, quick, full, tmp_path, batch):
             copy.deepcopy(stock), dynamic=False, options={"freezing": True}
         )
     runs = {name: torch.no_grad()(lambda module=module: module(x)) for name, module in modules.items()}
+    adapter = mabn_fast.Adapter(stock)  # like the runtimes, it owns its weights, and so may pack them
+    runs[ADAPTER] = lambda: adapter.outputs(x)
     found = {
         name: load for name, (package, load) in RUNTIMES.items() if find_spec(package) and find_spec("onnx")
     }
@@ -73,12 +75,12 @@ def test_inference(race, record, device, quick, full, tmp_path, batch):
         time.sleep(0.2)
         runs[name]()
 
-    seconds = race(runs, rounds=15 if batch == 1 else 7, before=settle)
-    best = min(seconds.keys() - {"ours", INT8}, key=seconds.get)
+    seconds = race(runs, rounds=(15 if batch == 1 else 7) * (1 + full), before=settle)
+    best = min(seconds.keys() - {"ours", ADAPTER, INT8}, key=seconds.get)
     absent = "".join(f"; {name} is not installed" for name in RUNTIMES if name not in found)
     record(
         f"ResNet-50 inference, batch {batch}",
-        f"{ratio(seconds[best], seconds['ours'])} {best}",
+        f"{ratio(seconds[best], seconds['ours'])} {best}; {ADAPTER} {ratio(seconds[best], seconds[ADAPTER])}",
         listed(seconds) + absent,
     )
     if INT8 in runs:

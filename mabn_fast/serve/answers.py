@@ -67,10 +67,10 @@ def cells(served: Served, scores: Tensor) -> list[tuple[Cells, Cells]]:
         values = ([f"{value:.9g}" for value in row] for row in scores.tolist())  # a float32's digits
         return [((row[0] if len(row) == 1 else _listed(row), ""), _EMPTY) for row in values]
     # By score, as a sure prediction leaves the other probabilities 0. Of a tie the first wins, as in argmax.
-    ranks, rows = scores.argsort(dim=1, descending=True, stable=True).tolist(), []
+    ranks, rows = scores.argsort(dim=1, descending=True, stable=True), []
     for ranked, shares in zip(ranks, probabilities(served, scores), strict=True):
         count = 1 if task == "classification" else len(_likely(shares))
-        pairs = [(served.classes[index], f"{shares[index]:.6f}") for index in ranked[: count + 1]]
+        pairs = [(served.classes[index], f"{shares[index]:.6f}") for index in ranked[: count + 1].tolist()]
         singly = [*((as_text(name), share) for name, share in pairs), _EMPTY]
         if task == "classification":
             rows.append((singly[0], singly[1]))

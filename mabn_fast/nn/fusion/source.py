@@ -44,7 +44,10 @@ def _surroundings(function: FunctionType) -> list[ast.Module]:
         own = ast.parse("\n" * (first - 1) + "".join(lines[first - 1 : last])).body  # a copy to edit
     except (SyntaxError, ValueError):  # edited since it was imported, or gone
         return []
-    return [ast.Module([*(node for node in imports if _first_line(node) != first), *own], []), ast.Module(own, [])]
+    return [
+        ast.Module([*(node for node in imports if _first_line(node) != first), *own], []),
+        ast.Module(own, []),
+    ]
 
 
 @lru_cache(maxsize=8)
