@@ -93,8 +93,11 @@ def _each_axis(option: Any, axes: int) -> tuple[int, ...]:
     return values * axes if len(values) == 1 else values
 
 
-def _gradient_in(missing: int, *inputs: Any) -> Tensor:
-    """`inputs` are x, weight and dy, with None for the missing one, then a bias or None, and the kernels."""
+def gradient_in(missing: int, *inputs: Any) -> Tensor:
+    """`inputs` are x, weight and dy, with None for the missing one, then what to add, and the kernels.
+
+    That is None, a bias for dy, or a whole tensor for x.
+    """
     if not is_eager():  # a backward pass alone may be transformed or compiled
         return _compute(missing, *inputs[:4], inputs[4].stock)
     return _apply(missing, *inputs, ()) if plan.records_gradient(*inputs[:4]) else _compute(missing, *inputs)
@@ -104,7 +107,7 @@ def _compute(missing: int, *inputs: Any) -> Tensor:
     x, weight, dy, bias, kernels = inputs
     if missing == WEIGHT:
         return kernels.correlate(x, dy)
-    return kernels.convolve(x, weight, bias) if missing == DY else kernels.transpose(dy, weight)
+    return kernels.convolve(x, weight, bias) if missing == DY else kernels.transpose(dy, weight, bias)
 
 
 class _Gradient(torch.autograd.Function):
@@ -122,10 +125,12 @@ class _Gradient(torch.autograd.Function):
         tensors = list(ctx.saved_tensors)
         tensors[ctx.missing] = cotangent
         gradients = [
-            _gradient_in(i, *tensors[:i], None, *tensors[i + 1 :], None, ctx.kernels) if need else None
+            gradient_in(i, *tensors[:i], None, *tensors[i + 1 :], None, ctx.kernels) if need else None
             for i, need in enumerate(ctx.needs_input_grad[1:4])
         ]
-        dbias = cotangent.sum([0, *range(2, cotangent.dim())]) if ctx.needs_input_grad[4] else None
+        dbias = cotangent if ctx.needs_input_grad[4] else None
+        if dbias is not None and ctx.missing == DY:
+            dbias = dbias.sum([0, *range(2, dbias.dim())])
         return None, *gradients, dbias, None, None
 
 

@@ -83,9 +83,10 @@ class Stock(NamedTuple):
         run = getattr(torch, f"conv{len(self.weight_shape) - 2}d")
         return run(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
-    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
-        """The input's gradient."""
-        return self._backward(dy, dy.new_empty_strided(self.x_shape, self.x_strides), weight, 0)
+    def transpose(self, dy: Tensor, weight: Tensor, added: Tensor | None = None) -> Tensor:
+        """The input's gradient, and what its other readers have `added`."""
+        dx = self._backward(dy, dy.new_empty_strided(self.x_shape, self.x_strides), weight, 0)
+        return dx if added is None else dx + added
 
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
         """The weight's gradient."""
@@ -151,12 +152,15 @@ class Kernels:
         self._operators.forward.default(y, residual, *tables, *options, y, None)
         return y
 
-    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
-        return self._transposed(dy, weight, self.layout)
+    def transpose(self, dy: Tensor, weight: Tensor, added: Tensor | None = None) -> Tensor:
+        return self._transposed(dy, weight, added, self.layout)
 
-    def _transposed(self, dy: Tensor, weight: Tensor, layout: torch.memory_format) -> Tensor:
+    def _transposed(
+        self, dy: Tensor, weight: Tensor, added: Tensor | None, layout: torch.memory_format
+    ) -> Tensor:
         dx = torch.empty(self.stock.x_shape, dtype=dy.dtype, device=dy.device, memory_format=layout)
-        self._convolve(self._readable(dy), weight, dx, self._geometry, True)
+        added = added if added is None else added.contiguous(memory_format=layout)
+        self._convolve(self._readable(dy), weight, dx, self._geometry, True, residual=added)
         return dx
 
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
@@ -206,9 +210,9 @@ class Direct(Kernels):
 
     algorithm = "direct"
 
-    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
+    def transpose(self, dy: Tensor, weight: Tensor, added: Tensor | None = None) -> Tensor:
         """With a stride, neighbouring results come from different passes, which only channels last suits."""
-        return self._laid_out(self._transposed(dy, weight, torch.channels_last))
+        return self._laid_out(self._transposed(dy, weight, added, torch.channels_last))
 
 
 class Pointwise(Kernels):
@@ -242,8 +246,8 @@ class Stem(Kernels):
         super().__init__(stock, variant, channels_last)
         self._geometry = *self._geometry[:4], 0, 0, 0
 
-    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
-        return self.stock.transpose(dy, weight)
+    def transpose(self, dy: Tensor, weight: Tensor, added: Tensor | None = None) -> Tensor:
+        return self.stock.transpose(dy, weight, added)
 
     def _readable(self, images: Tensor) -> Tensor:
         down, across = self.stock.padding
