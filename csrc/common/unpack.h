@@ -167,12 +167,12 @@ struct Operators {
   }
 
   static void blend(Tensor mean, Tensor var, Tensor origin, Tensor variance, MaybeTensor between, MaybeTensor distinct,
-                    MaybeTensor before, MaybeTensor ends, MaybeTensor gamma, MaybeTensor beta, MaybeTensor centre, MaybeTensor centre_var,
-                    MaybeTensor down, MaybeTensor up, MaybeTensor coefficients, MaybeTensor log_threshold, int64_t seen,
-                    double eps, double depth, double pace, double heed, Tensor moments, Tensor summary,
-                    MaybeTensor new_gamma, MaybeTensor new_beta, int64_t positions, MaybeTensor d_moments,
-                    MaybeTensor d_gamma, MaybeTensor d_beta, MaybeTensor scratch, MaybeTensor pulls,
-                    MaybeTensor d_learned) {
+                    MaybeTensor before, MaybeTensor ends, MaybeTensor gamma, MaybeTensor beta, MaybeTensor centre,
+                    MaybeTensor centre_var, MaybeTensor down, MaybeTensor up, MaybeTensor coefficients,
+                    MaybeTensor log_threshold, int64_t seen, double eps, double depth, double pace, double heed,
+                    Tensor moments, Tensor summary, MaybeTensor new_gamma, MaybeTensor new_beta, int64_t positions,
+                    MaybeTensor d_moments, MaybeTensor d_gamma, MaybeTensor d_beta, MaybeTensor scratch,
+                    MaybeTensor pulls, MaybeTensor d_learned) {
     const Unpacker in(mean, std::nullopt, distinct ? distinct->numel() : ends ? ends->numel() : 1, true);
     const int64_t d = in.problem.domains, c = in.problem.channels, rows = in.problem.images;
     const int64_t rank = down && c ? down->numel() / (2 * c) : 0;
@@ -182,7 +182,8 @@ struct Operators {
                     "what is learned comes together, with a rank of at most ", Blend::kRank);
     STD_TORCH_CHECK(!centre == !centre_var && !new_gamma == !new_beta, "a pair of tensors lacks one");
     STD_TORCH_CHECK(!pulls || (scratch && !before && !down == !d_learned), "the backward pass lacks a tensor");
-    STD_TORCH_CHECK(!ends || !(distinct || before || pulls), "domains of different sizes have one batch and no gradient");
+    STD_TORCH_CHECK(!ends || !(distinct || before || pulls),
+                    "domains of different sizes have one batch and no gradient");
     Blend job{in.problem.dtype == Dtype::Float64, d, ends ? rows : rows / d, c, rank,
               in.values(mean, rows * c), in.values(var, rows * c), in.values(origin, c), in.values(variance, c),
               in.values(between, c), in.values(distinct, d), in.values(before, 4 * d * c),

@@ -28,11 +28,11 @@ struct Chunk {
   bool continues;           // adds to the sums, and doesn't start them
 
   // Fetched while multiplying, since these addresses jump too far for the CPU to foresee.
-  const int64_t* targets;  // for each pixel, the offset of a run to be used
-  const A* written[3];     // in these, up to the first null,
-  int64_t strip_step;      // and from there to the next strip's
+  const int64_t* targets;      // for each pixel, the offset of a run to be used
+  const A* written[3];         // in these, up to the first null,
+  int64_t strip_step;          // and from there to the next strip's
   const A* upcoming[kStrips];  // the next chunk of the weight,
-  int64_t upcoming_stride;  // in runs this far apart
+  int64_t upcoming_stride;     // in runs this far apart
 
   // Whether it pays, by a sample, and changes nothing.
   bool should_skip_zeros(int64_t pixels) const {
@@ -43,7 +43,7 @@ struct Chunk {
       const int64_t pixel = pixels * (2 * i + 1) / (2 * kSamples);
       terms += std::popcount(vectors == kVectors ? nonzeros<1>(pixel) : nonzeros<kStrips>(pixel));
     }
-    return terms < densest() * kSamples * kDepth && has_finite_weights();
+    return terms < densest(vectors == kVectors) * kSamples * kDepth && has_finite_weights();
   }
 
   void multiply(int64_t begin, int64_t end, bool skips_zeros) const {
@@ -60,10 +60,10 @@ struct Chunk {
 
  private:
   // Skipping needs a load for nearly every product, and repays that below this share of terms. A Xeon's 512-bit
-  // multipliers outrun its loads the most.
-  static double densest() {
+  // multipliers outrun its loads the most, unless two pixels share those.
+  static double densest([[maybe_unused]] bool is_alone) {
 #ifdef __AVX512F__
-    if (__builtin_cpu_is("intel")) return 0.55;
+    if (is_alone && __builtin_cpu_is("intel")) return 0.55;
 #endif
     return 0.75;
   }

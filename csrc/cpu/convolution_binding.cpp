@@ -73,25 +73,15 @@ void check_direct(const Convolution& job) {
                   "a strided transpose gives channels last");
 }
 
-// The weight's packed copy, unless a sample shows that something has written to the weight since.
 template <class A>
-Weight packed_if_fresh(const Weight w, const Tensor& weight, const Tensor& strips) {
+Weight packed(const Tensor& weight, const Tensor& strips) {
   const auto size = weight.sizes();
   const int64_t outputs = size[0], inputs = size[1], column = inputs * kStrip<A>, row = size[3] * column;
   STD_TORCH_CHECK(strips.scalar_type() == weight.scalar_type() && strips.is_contiguous() &&
                       strips.numel() == divide_up(outputs, kStrip<A>) * size[2] * row &&
                       reinterpret_cast<uintptr_t>(strips.data_ptr()) % 64 == 0,
                   "expected this weight's strips, on a cache line");
-  const Weight packed{strips.data_ptr(), 1, kStrip<A>, row, column, size[2] * row};
-  constexpr int kSamples = 4;
-  for (int n = 1; n < 2 * kSamples; n += 2) {
-    const auto sample = [&](Weight of) {
-      return of.at<A>(outputs * n / (2 * kSamples)) + inputs * n / (2 * kSamples) * of.input_stride +
-             size[2] / 2 * of.row_stride + size[3] / 2 * of.column_stride;
-    };
-    if (*sample(w) != *sample(packed)) return w;
-  }
-  return packed;
+  return {strips.data_ptr(), 1, kStrip<A>, row, column, size[2] * row};
 }
 
 template <Algorithm Kind>
@@ -120,7 +110,7 @@ void convolve(Tensor x, Tensor weight, Tensor y, Sizes geometry, bool transposed
   check_domains(in.problem);
   const Weight w{weight.data_ptr(), weight.stride(outputs), weight.stride(inputs), weight.stride(2), weight.stride(3)};
   Convolution job{is_double(x, weight), transposed, from, to, w, g.down, g.across, finish};
-  if (strips) job.weight = (job.is_double ? packed_if_fresh<double> : packed_if_fresh<float>)(w, weight, *strips);
+  if (strips) job.weight = (job.is_double ? packed<double> : packed<float>)(weight, *strips);
   if (Kind == Direct) check_direct(job), run_direct(job);
   if (Kind == Depthwise) run_depthwise(job);
   if (Kind == Winograd) check_winograd(from, to, g), run_winograd(job, g.tile);

@@ -77,7 +77,8 @@ struct Product {
 #ifdef _SC_LEVEL1_DCACHE_SIZE
     static const bool is_roomy = sysconf(_SC_LEVEL1_DCACHE_SIZE) > 32 << 10;
     const int64_t pieces = blocks * divide_up(job.y.channels, C::kWidth), threads = thread_count();
-    if (is_roomy && job.y.channels % C::kStrip == 0 && (pieces % threads == 0 || pieces >= 4 * threads)) return C::kWidth;
+    const bool is_balanced = pieces % threads == 0 || pieces >= 4 * threads;
+    if (is_roomy && is_balanced && job.y.channels % C::kStrip == 0) return C::kWidth;
 #endif
     return C::kStrip;
   }
@@ -98,6 +99,7 @@ struct Product {
 template <class A>
 class Worker {
   using C = Chunk<A>;
+  using StripRow = typename C::StripRow;
   static constexpr int N = kLanes<A>;
   static constexpr int64_t kSlots = kBlockPixels + C::kAhead;
 
@@ -156,11 +158,9 @@ class Worker {
               .strip_step = job.y.offset(0, 0, C::kStrip),
               .upcoming_stride = std::max(job.weight.input_stride, job.weight.output_stride)};
       for (int64_t strip = 0, k = 0; k < outputs; ++strip, k += C::kStrip) {
-        using Strip = const typename C::StripRow*;
-        const bool is_packed = job.weight.strip_stride;
-        if (!is_packed) copy_weights(p, term, depth, output + k, std::min<int64_t>(outputs - k, C::kStrip), weights_[strip]);
-        chunk.weights[strip] = is_packed ? reinterpret_cast<Strip>(p.weights(index, output + k)) : weights_[strip];
-        chunk.upcoming[strip] = is_last ? p.weights(0, (group + 1) % p.groups * p.width + k) : p.weights(index + 1, output + k);
+        const int64_t next_output = is_last ? (group + 1) % p.groups * p.width : output;
+        chunk.weights[strip] = strip_of(p, index, depth, output + k, weights_[strip]);
+        chunk.upcoming[strip] = p.weights(is_last ? 0 : index + 1, next_output + k);
       }
       const bool skips_zeros = chunk.should_skip_zeros(pixels_);
       if (!is_last) {
@@ -204,10 +204,11 @@ class Worker {
     for (int64_t i = slot; i < slot + patch.pixels; ++i) sources_[i] = copy_.data() + i * stride;
   }
 
-  // A row of outputs for each term.
-  void copy_weights(const Product<A>& p, int64_t term, int64_t depth, int64_t output, int64_t outputs,
-                    typename C::StripRow* strip) {
-    const int64_t stride = p.job.weight.output_stride;
+  // A row of outputs for each of a chunk's terms: where they lie if the weight is packed, or else copied to `strip`.
+  const StripRow* strip_of(const Product<A>& p, int64_t chunk, int64_t depth, int64_t output, StripRow* strip) {
+    if (p.job.weight.strip_stride) return reinterpret_cast<const StripRow*>(p.weights(chunk, output));
+    const int64_t term = p.first_term(chunk), stride = p.job.weight.output_stride;
+    const int64_t outputs = std::min<int64_t>(p.job.y.channels - output, C::kStrip);
     const A* weight = p.job.weight.template at<A>(output);
     for (int64_t first = 0; first < depth; first += N) {
       const int64_t *places = &p.weight_places[term + first], rows = std::min<int64_t>(N, depth - first);
@@ -228,6 +229,7 @@ class Worker {
         }
       }
     }
+    return strip;
   }
 
   int64_t block_, pixels_, room_ = 0;
@@ -236,7 +238,7 @@ class Worker {
   std::vector<const A*> sources_;  // [runs, slots]
   Buffer<A> copy_{0};              // the block's pixels, if x has planes
   int64_t targets_[kSlots];
-  alignas(kCacheLine) typename C::StripRow weights_[C::kStrips][C::kDepth];
+  alignas(kCacheLine) StripRow weights_[C::kStrips][C::kDepth];
   alignas(kCacheLine) typename C::Row sums_[kBlockPixels];
 };
 
@@ -262,8 +264,7 @@ void launch(Convolution job) {
     return launch<A>({job, Walk::forward(job.down, job.y.height), Walk::forward(job.across, job.y.width)});
   for (int64_t i = 0; i < std::min(job.down.stride, job.y.height); ++i)
     for (int64_t j = 0; j < std::min(job.across.stride, job.y.width); ++j)
-      launch<A>(
-          {job, Walk::transposed(job.down, job.y.height, i), Walk::transposed(job.across, job.y.width, j)});
+      launch<A>({job, Walk::transposed(job.down, job.y.height, i), Walk::transposed(job.across, job.y.width, j)});
 }
 
 }  // namespace

@@ -70,7 +70,10 @@ class Moments {
 
  private:
   Part of_image(int64_t n) const { return {result_ + n * y_.channels, result_ + (y_.count + n) * y_.channels}; }
-  Part rest(int64_t n) const { return {rests_.data() + 2 * n * y_.channels, rests_.data() + (2 * n + 1) * y_.channels}; }
+  Part rest(int64_t share) const {
+    A* const mean = rests_.data() + 2 * share * y_.channels;
+    return {mean, mean + y_.channels};
+  }
 
   // Chan's update, of a part that holds some pixels by some more.
   MABN_INLINE void join(Part to, int64_t c, int64_t left, int64_t held, int64_t more, V mean, V var) const {

@@ -31,7 +31,7 @@ class Writer {
  private:
   const Images y_;
   const Finish finish_;
-  const int64_t width_;         // of a row of coefficients: the channels, and a vector of zeros
+  const int64_t width_;           // of a row of coefficients: the channels, and a vector of zeros
   const Buffer<A> coefficients_;  // the offsets, then each domain's scales and shifts
   Moments<A> moments_;
 };

@@ -40,14 +40,13 @@ class Blend(Adaptation):
         sites, depths = measured_layers(layers, reference, ends=together.ends)
         centres = reference.centres if reference and sites else None
 
-        def offsets(centres: Tensor) -> Pair:
-            each = [offset_of(own, centres) for own in together.apart(torch.cat(scores))]
-            return _less(each[0] if together.ends is None else torch.stack(each))
+        def offsets(centres: Tensor) -> list[Tensor]:
+            return [offset_of(own, centres) for own in together.apart(torch.cat(scores))]
 
         def rule(name: str, x: Measurable, affine: Affine) -> Pair | None:
             if name == layers.head and centres is not None and isinstance(x, Tensor):
                 scores.append(x.clone())  # the model may go on to change it in place
-                return offsets(centres) if is_one_pass else None
+                return _less(together.as_rows(offsets(centres))) if is_one_pass else None
             if (site := sites.get(name)) is None:
                 return None
             if name == layers.patches:  # its map has done all but the mean
@@ -61,17 +60,14 @@ class Blend(Adaptation):
         ):
             for images in together:
                 outputs = norms.model(images)
-            change = replace(so_far(), inputs=maps)
+            changes = [replace(so_far(row), inputs=maps) for row in range(len(supports))]
         if is_one_pass and len(scores) < 2 and all(site.batches < 2 for site in sites.values()):
             for support, own in zip(supports, together.apart(outputs), strict=True):
                 support.answered(own)
         elif layers.head and scores and centres is not None:
-            change.outputs[layers.head] = torch.stack(offsets(centres), -2)
-        if together.ends is None:
-            return [change]
-        return [
-            Change.of({name: rows[n] for name, rows in change.tensors.items()}) for n in range(len(supports))
-        ]
+            for change, offset in zip(changes, offsets(centres), strict=True):
+                change.outputs[layers.head] = torch.stack(_less(offset))
+        return changes
 
     def correction(self, layers: Layers, name: str, depth: float) -> Learned | None:
         """What meta-training adds at this layer."""

@@ -57,10 +57,10 @@ class Layers:
     @contextmanager
     def ruled_by(
         self, rule: Rule, domain: Tensor | None = None, only_watches: bool = False
-    ) -> Iterator[Callable[[], Change]]:
-        """While it lasts, the model runs under the rule. Yields what gives the latest scales as a change.
+    ) -> Iterator[Callable[[int], Change]]:
+        """While it lasts, the model runs under the rule. Yields what gives a domain's latest scales.
 
-        With each image's `domain`, the rule gives a row for each of those, and so has the change.
+        With each image's `domain`, the rule gives a row for each of those. Without, all are domain 0.
         """
         norms, names = self.norms, {norm.module: name for name, norm in self.normed.items()}
         affines, outputs = dict[int, Pair](), dict[str, Tensor]()
@@ -87,15 +87,13 @@ class Layers:
             outputs[name] = torch.stack(pair, -2)
             return scaled(y, outputs[name] if domain is None else outputs[name][domain])
 
-        def so_far() -> Change:
-            pairs = [affines.get(i) or norm.affine for i, norm in enumerate(norms)]
-            rows = next((gamma.shape[:-1] for gamma, _ in affines.values()), ())
-            pairs = (
-                [(gamma.expand(*rows, -1), beta.expand(*rows, -1)) for gamma, beta in pairs]
-                if rows
-                else pairs
-            )
-            return Change(widened(joined(pairs)) if self.normed else None, outputs=dict(outputs))
+        def so_far(row: int) -> Change:
+            def own(values: Tensor) -> Tensor:
+                return values if domain is None else values[row]
+
+            pairs = [[*map(own, affines[i])] if i in affines else norm.affine for i, norm in enumerate(norms)]
+            scales = {name: own(values) for name, values in outputs.items()}
+            return Change(widened(joined(pairs)) if self.normed else None, outputs=scales)
 
         with ExitStack() as stack:
             if self.normed:

@@ -59,6 +59,10 @@ class Together:
         """Each one's share of a pass's outputs: with several, of the scores."""
         return [outputs] if self.ends is None else candidates_in(outputs)[0].split(self.sizes)
 
+    def as_rows(self, values: Sequence[Tensor]) -> Tensor:
+        """One from each, as a rule gives them."""
+        return values[0] if self.ends is None else torch.stack([*values])
+
 
 class Adaptation:
     """A dataclass's fields are its options. To offer it to every command, enter it in `ADAPTATIONS`."""

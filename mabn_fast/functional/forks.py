@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from mabn_fast.functional import convolution
-from mabn_fast.functional.modes import current_checkpoint, is_plain_eager
+from mabn_fast.functional.modes import hooks_saved_tensors, is_plain_eager
 from mabn_fast.functional.plan import eager_apply
 from mabn_fast.kernels.convolution import Kernels
 from mabn_fast.kernels.interface import MaybeTensor
 
 _FEWEST_BYTES = 1 << 20  # below, the sum costs less than this bookkeeping
+_MOST_READERS = 4  # in a row. An input that a loop reads again and again would chain all of its graphs
 
 
 def recorded(
@@ -32,7 +33,10 @@ def recorded(
     """`norm` of a convolution's `known` result, with both in autograd's graph."""
     if not _may_fork(x) or weight.requires_grad or (bias is not None and bias.requires_grad):
         return norm(convolution.recorded(kernels, x, weight, bias, known))
-    sums, stand_in = _apply(standing_in_for(x), weight, kernels, (known,))
+    earlier = standing_in_for(x)
+    readers = 1 if earlier is x else _notes(earlier)["readers"] % _MOST_READERS + 1
+    sums, stand_in = _apply(x if readers == 1 else earlier, weight, kernels, (known,))
+    _notes(stand_in)["readers"] = readers
     # On x's node, which an edit in place replaces. A later node owns it, or the graph would hold itself.
     _notes(x)[__name__, x.output_nr] = weakref.ref(stand_in)
     _notes(y := norm(sums))[__name__] = stand_in
@@ -46,7 +50,7 @@ def standing_in_for(x: Tensor) -> Tensor:
 
 
 def _may_fork(x: Tensor) -> bool:
-    return x.nbytes >= _FEWEST_BYTES and not x.is_leaf and is_plain_eager() and current_checkpoint() is None
+    return x.nbytes >= _FEWEST_BYTES and not x.is_leaf and is_plain_eager() and not hooks_saved_tensors()
 
 
 def _notes(x: Any) -> dict[Any, Any]:

@@ -14,9 +14,8 @@ class Strips:
     _packed: Tensor | None = None
 
     def serve(self, weight: Tensor) -> None:
-        """For its owner, who never edits it. A model's own forward still might, and then gets the weight
-        as it stands: an edit shows in its version or, through `.data`, in the kernel's sample of it."""
-        vars(weight)["_mabn_strips"] = self, weight._version, weight.shape
+        """For an owner who knows that nothing will edit it."""
+        vars(weight)["_mabn_strips"] = self
 
     def of(self, weight: Tensor) -> Tensor:
         if self._packed is None:
@@ -30,7 +29,5 @@ class Strips:
 
 
 def strips_of(weight: Tensor) -> Tensor | None:
-    if (served := getattr(weight, "_mabn_strips", None)) is None:
-        return None
-    strips, version, shape = served
-    return strips.of(weight) if (version, shape) == (weight._version, weight.shape) else None
+    strips: Strips | None = getattr(weight, "_mabn_strips", None)
+    return None if strips is None else strips.of(weight)

@@ -52,6 +52,7 @@ class Adapter:
 
     The model is never changed, and later changes to it don't reach the adapter. The copy has its device and
     precision, without `torch.compile`'s or a data-parallel wrapper, and follows the program's TF32 setting.
+    On a CPU, calls with few images may make it keep a second, packed copy of the late convolutions' weights.
     An adapter can be pickled if its `preprocess` can. In a forked process it sets torch to one thread, as
     torch's threads don't survive a fork.
 

@@ -22,12 +22,15 @@ from mabn_fast.kernels.strips import Strips
 from mabn_fast.nn import FusedBatchNorm2d
 from mabn_fast.nn.conversion import revert
 from mabn_fast.nn.copying import copied
+from mabn_fast.nn.fusion.layers import is_watched
 from mabn_fast.serve.finding import Finder
 from mabn_fast.serve.readers import Reader
 
 if TYPE_CHECKING:
     from mabn_fast.serve.hub import Library
 
+
+_KNOWN_CODE = "torch", "torchvision", "timm", "transformers", "mabn_fast"
 
 UseOf = Callable[[Any, Tensor], str | None]  # from a source and its image to how training used it, if it did
 
@@ -43,6 +46,7 @@ class Found:
     gives_probabilities: bool | None = False  # in place of logits. None until the model is tried
     sees_neighbours: bool | None = False  # in a batch. None likewise
     keeps_rows: bool = True  # its layers have a row for each image, as far as has been seen
+    sees_a_batch_once: bool | None = None  # at each layer, and row by row, so that sites can adapt together
     latest: Sequence[Tensor] = ()  # a few images as the reader gave them, on which to check the model
     idle: list[Subject] = field(default_factory=list)  # working copies
     strips: dict[int, Strips] = field(default_factory=dict)  # which they share, by a parameter's place
@@ -111,7 +115,7 @@ class Served:
         except IndexError:
             subject = self.subject_of(model := copied(self.model, share_tensors=True))
             model.forward = partial(_explaining, model.forward)
-            for place, weight in enumerate(model.parameters()):
+            for place, weight in enumerate(model.parameters() if self._leaves_its_weights else ()):
                 self.found.strips.setdefault(place, Strips()).serve(weight)
         with (
             torch.inference_mode(False),
@@ -163,6 +167,14 @@ class Served:
         """Like a borrowed copy, on torch's own layers. A run's tables are those of its fused ones."""
         model = copied(self.model, share_tensors=True)
         return self.subject_of(model if self.method else revert(model))
+
+    @cached_property
+    def _leaves_its_weights(self) -> bool:
+        """Any other code may write to them as it runs, and through `.data` that leaves no trace."""
+        return all(
+            type(module).__module__.partition(".")[0] in _KNOWN_CODE and not is_watched(module)
+            for module in self.model.modules()
+        )
 
     @cached_property
     def _has_only_norms_on_maps(self) -> bool:

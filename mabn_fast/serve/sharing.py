@@ -10,7 +10,7 @@ from typing import TypeVar
 from mabn_fast.adaptation.guard import KEPT
 from mabn_fast.adaptation.layers import Layers
 from mabn_fast.adaptation.protocol import Support
-from mabn_fast.serve.checking import needs_passes_alone
+from mabn_fast.serve.checking import adapted, needs_passes_alone
 from mabn_fast.serve.served import Served
 
 Item = TypeVar("Item")
@@ -53,8 +53,17 @@ def passes(served: Served, supports: Sequence[Support]) -> list[list[int]]:
 
 
 def _keeps_sites_apart(served: Served, example: Support) -> bool:
-    return (
-        not needs_passes_alone(served, served.prepare([*example.images[:2]]))
-        and served.mixes_tables(example.reference)
-        and Layers(served.subject.norms).patches is None
-    )
+    pair = served.prepare([*example.images[:2]])
+    if needs_passes_alone(served, pair) or not served.mixes_tables(example.reference):
+        return False
+    if served.found.sees_a_batch_once is None:
+        calls = list[tuple[str, int]]()
+        with served.borrowed() as subject:
+            layers = Layers(subject.norms)
+            with layers.watched_by(lambda name, x: calls.append((name, len(x)))):
+                adapted(served, pair, subject=subject)
+        # A patch map is fitted to the whole of a pass.
+        served.found.sees_a_batch_once = not layers.patches and sorted(calls) == sorted(
+            {(name, 2) for name, _ in calls}
+        )
+    return served.found.sees_a_batch_once

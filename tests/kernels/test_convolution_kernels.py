@@ -219,7 +219,7 @@ def test_packed_weights_change_no_bit(variant, kind, size, outputs, dtype, order
     expected = kernels.convolve(x, weight)
     Strips().serve(weight)
     assert kernels.convolve(x, weight).equal(expected)
-    strips_of(weight)[0, ..., -1, 0] += 1  # outside the kernel's sample, so this shows that it reads them
+    strips_of(weight)[0, ..., -1, 0] += 1  # which shows that the kernel reads them
     assert not kernels.convolve(x, weight).equal(expected)
 
 

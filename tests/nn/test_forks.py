@@ -19,6 +19,7 @@ from mabn_fast import convert
 from mabn_fast.functional import forks, plan
 from mabn_fast.functional.packed import for_meta_gradient
 from mabn_fast.kernels import native
+from mabn_fast.nn.inner_step import _nodes
 
 pytestmark = pytest.mark.skipif(len(native.instruction_sets()) < 2, reason="the baseline writes no masks")
 FIRST = {
@@ -158,6 +159,25 @@ PROGRAMS = hooked, edited_in_place, read_by_several_graphs, with_outputs_of_one_
 def test_programs_see_what_they_would_in_stock(program, first):
     ours, stock, leaf = both(first)
     assert_close(*(program(model, leaf.detach().requires_grad_()) for model in (ours, stock)))
+
+
+def test_a_hook_on_saved_tensors_gets_the_weight():
+    def gradient(model):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            y = model(leaf.clone())
+        model.conv1.weight.data.mul_(2)
+        return torch.autograd.grad(y.sum(), leaf)
+
+    ours, stock, leaf = both()
+    assert_close(gradient(ours), gradient(stock))
+
+
+def test_an_input_that_a_loop_reads_grows_no_chain():
+    ours, _, leaf = both()
+    x, sizes = leaf.clone(), []
+    for _ in range(12):
+        sizes.append(len(_nodes(y := ours(x))))
+    assert y.requires_grad and max(sizes[4:]) == max(sizes[:4])
 
 
 def test_a_weight_edited_before_the_backward_pass_is_refused():

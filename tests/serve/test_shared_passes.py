@@ -85,9 +85,9 @@ def test_only_the_sites_that_need_it_are_in_the_second_pass():
 
 
 def test_a_site_that_overflows_harms_no_other():
-    adapter = Adapter(classifier().float(), classes=[*"abcd"], reference=images(64).float())
-    with torch.no_grad():
-        adapter.served.model[0].weight[0] *= 1e6
+    model = classifier().float()
+    model[0].weight.data[0] *= 1e6
+    adapter = Adapter(model, classes=[*"abcd"], reference=images(64).float())
     usual = [*(0.5 * images(20) + 2).float()]
     first, second = (
         adapter.adapt_to_each([usual, [*(scale * images(20)).float()]], None, None, print)
@@ -110,10 +110,11 @@ class Around(nn.Module):
     "function",
     [
         lambda model, x: sum(model(torch.cat([x, x.flip(3)])).chunk(2)),
+        lambda model, x: model(x) + model(x.flip(3)),
         lambda model, x: model(x / x.abs().max()),
     ],
 )
-def test_a_model_that_mixes_its_rows_takes_one_site_at_a_time(passes, function):
+def test_a_model_that_mixes_or_repeats_its_rows_takes_one_site_at_a_time(passes, function):
     assert_as_if_alone(Adapter(Around(function), classes=[*"abcd"]), varied_sites()[:2])
     assert passes[:2] == [[20], [25]]
 
@@ -134,6 +135,7 @@ def test_only_small_neighbours_are_read_together():
 
 def test_the_command_shares_passes(trained, sites, passes, tmp_path, monkeypatch):
     flags = trained(), sites, "--each-site", "--support", 8, "--out"
+    passes.clear()  # of the training
     assert command(predict, *flags, tmp_path / "together.csv") == 0 and passes == [[8, 8, 8]]
     monkeypatch.setattr("mabn_fast.serve.sharing.HELD", 8)
     assert command(predict, *flags, tmp_path / "alone.csv") == 0 and passes[1:] == [[8]] * 3
