@@ -11,6 +11,7 @@ patches.py and head.py.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import final
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ from mabn_fast.nn.norms import Norms, Pair
 class Blend(Adaptation):
     includes_guard = takes_reference = True
 
+    @final  # the guard calls the next one
     def adapt(self, norms: Norms, support: Support) -> Change:
         return self.adapt_together(norms, [support])[0]
 

@@ -104,10 +104,10 @@ def gradient_in(missing: int, *inputs: Any) -> Tensor:
 
 
 def _compute(missing: int, *inputs: Any) -> Tensor:
-    x, weight, dy, bias, kernels = inputs
+    x, weight, dy, added, kernels = inputs
     if missing == WEIGHT:
         return kernels.correlate(x, dy)
-    return kernels.convolve(x, weight, bias) if missing == DY else kernels.transpose(dy, weight, bias)
+    return kernels.convolve(x, weight, added) if missing == DY else kernels.transpose(dy, weight, added)
 
 
 class _Gradient(torch.autograd.Function):
@@ -128,10 +128,10 @@ class _Gradient(torch.autograd.Function):
             gradient_in(i, *tensors[:i], None, *tensors[i + 1 :], None, ctx.kernels) if need else None
             for i, need in enumerate(ctx.needs_input_grad[1:4])
         ]
-        dbias = cotangent if ctx.needs_input_grad[4] else None
-        if dbias is not None and ctx.missing == DY:
-            dbias = dbias.sum([0, *range(2, dbias.dim())])
-        return None, *gradients, dbias, None, None
+        d_added = cotangent if ctx.needs_input_grad[4] else None
+        if d_added is not None and ctx.missing == DY:  # a bias
+            d_added = d_added.sum([0, *range(2, d_added.dim())])
+        return None, *gradients, d_added, None, None
 
 
 _apply = plan.eager_apply(_Gradient)

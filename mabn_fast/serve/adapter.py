@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice, repeat
 from numbers import Integral, Real
@@ -14,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast import migrations
-from mabn_fast.adaptation import guarded
 from mabn_fast.adaptation.logits import Task, scores_in, tensors_in
 from mabn_fast.adaptation.modes import own_modes
 from mabn_fast.adaptation.protocol import Adaptation, Support
@@ -166,20 +164,13 @@ class Adapter:
 
         @private
         """
-        served, adapted = self.served, dict[int, Site]()
         drawn = [self._drawn(sources, count, skip, threaded, keep) for sources in sites]
         supports = [
-            Support(images, self.batch_size, served.prepare, self.reference) for images in drawn if images
+            Support(own, self.batch_size, self.served.prepare, self.reference) for own in drawn if own
         ]
-        for places in sharing.passes(served, supports):
-            with served.borrowed() as subject:
-                own, adaptation = [supports[n] for n in places], self._adaptation(subject, method)
-                results = guarded.adapt_together(subject, own, adaptation, method, on_trial)
-            for place, site in zip(places, results, strict=True):
-                self._require_finite(site.change.tensors, "Adapting {} gave")
-                adapted[place] = replace(site, change=site.change.to("cpu"), model=served.identity)
-        in_order = map(adapted.get, range(len(supports)))
-        return [next(in_order) if images else None for images in drawn]
+        choose = partial(self._adaptation, method=method)
+        adapted = iter(sharing.adapted(self.served, supports, choose, method, on_trial))
+        return [next(adapted) if own else None for own in drawn]
 
     def _drawn(
         self,
@@ -387,7 +378,7 @@ class Adapter:
                     else:
                         domain = torch.tensor([rows.index(id(each)) for each in own], device=batch.device)
                         outputs = subject.mixed(part, [changes[key] for key in rows], domain)
-                self._require_finite(_deciding(outputs, served.task), "Predicting with {} gave")
+                served.require_finite(_deciding(outputs, served.task), "Predicting with {} gave")
                 yield outputs, len(part)
         if is_list and seen < len(given):
             raise _one_site_each(len(given), seen)
@@ -403,12 +394,8 @@ class Adapter:
             raise UserError(f"A site comes from adapt() or load_site(), not a {type(site).__name__}.")
         if site.model != self.served.identity:
             raise UserError(f"This site was adapted from another model than {self.served.name}.")
-        self._require_finite(site.change.tensors, "This site of {} holds")
+        self.served.require_finite(site.change.tensors, "This site of {} holds")
         return site.change if site.applies else NO_CHANGE
-
-    def _require_finite(self, values: Any, subject: str) -> None:
-        if not all(tensor.isfinite().all() for tensor in tensors_in(values)):
-            raise UserError(f"{subject.format(self.served.name)} NaN or infinity. {self.served.overflow}")
 
 
 def check_count(name: str, value: Any, unit: str = " of images") -> int:

@@ -2,7 +2,7 @@
 an image's outputs are its own."""
 
 import math
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from typing import Any
@@ -97,14 +97,23 @@ def needs_passes_alone(served: Served, batch: Tensor) -> bool:
     return served.found.sees_neighbours
 
 
+def sees_a_batch_once(served: Served, pair: Tensor) -> bool:
+    if served.found.sees_a_batch_once is None:
+        _on_a_pair(served, pair)
+    return bool(served.found.sees_a_batch_once)
+
+
 def _on_a_pair(served: Served, pair: Tensor) -> Any:
-    """It also notes if a layer gets other rows than the images, as when the model adds flipped copies."""
-
-    def watch(_: str, x: Sized) -> None:
-        served.found.keeps_rows &= len(x) == 2
-
-    with served.borrowed() as subject, Layers(subject.norms).watched_by(watch):
-        return adapted(served, pair, subject=subject)
+    """It also notes how the layers are called: a model may add flipped copies, or call one layer twice."""
+    calls, found = list[tuple[str, int]](), served.found
+    with served.borrowed() as subject:
+        layers = Layers(subject.norms)
+        with layers.watched_by(lambda name, x: calls.append((name, len(x)))):
+            outputs = adapted(served, pair, subject=subject)
+    found.keeps_rows &= all(rows == 2 for _, rows in calls)
+    # A patch map is fitted to the whole of a pass.
+    found.sees_a_batch_once = found.keeps_rows and len(calls) == len(dict(calls)) and not layers.patches
+    return outputs
 
 
 def _uses_batch_statistics(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mabn_fast.adaptation.layers import ON_MAPS
-from mabn_fast.adaptation.logits import Task
+from mabn_fast.adaptation.logits import Task, tensors_in
 from mabn_fast.adaptation.protocol import in_batches
 from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.site import Change
@@ -156,6 +156,10 @@ class Served:
                 f"{self.files[0].parent} {consequence}: --method {self.method}, as trained there, "
                 "computes more than its stock backbone does, as it has a predict of its own."
             )
+
+    def require_finite(self, values: Any, subject: str) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors_in(values)):
+            raise UserError(f"{subject.format(self.name)} NaN or infinity. {self.overflow}")
 
     def folded(self, change: Change) -> nn.Module:
         self.require_plain("can't be folded")

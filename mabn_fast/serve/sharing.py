@@ -1,16 +1,19 @@
-"""Which small sites adapt in one pass. Alone, each would leave most of a pass's fixed cost unused.
+"""Adapting to many sites. Small ones share a pass, as each alone would leave most of its fixed cost unused.
 
 The choice goes by the sites' order and sizes alone, so a command that is resumed repeats it, and with it
 every rounding.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
+from mabn_fast.adaptation import guarded
 from mabn_fast.adaptation.guard import KEPT
-from mabn_fast.adaptation.layers import Layers
-from mabn_fast.adaptation.protocol import Support
-from mabn_fast.serve.checking import adapted, needs_passes_alone
+from mabn_fast.adaptation.protocol import Adaptation, Support
+from mabn_fast.adaptation.site import Site
+from mabn_fast.adaptation.subject import Subject
+from mabn_fast.serve.checking import needs_passes_alone, sees_a_batch_once
 from mabn_fast.serve.served import Served
 
 Item = TypeVar("Item")
@@ -35,8 +38,27 @@ def read_together(
         yield held
 
 
-def passes(served: Served, supports: Sequence[Support]) -> list[list[int]]:
-    """The places of those that share each pass, as `guarded.adapt_together` requires."""
+def adapted(
+    served: Served,
+    supports: Sequence[Support],
+    choose: Callable[[Subject], Adaptation],
+    named: str | None,
+    on_trial: bool,
+) -> list[Site]:
+    """In their order. The last two are as for `guarded.adapt_together`."""
+    sites = dict[int, Site]()
+    for places in _passes(served, supports):
+        with served.borrowed() as subject:
+            own = [supports[place] for place in places]
+            results = guarded.adapt_together(subject, own, choose(subject), named, on_trial)
+        for place, site in zip(places, results, strict=True):
+            served.require_finite(site.change.tensors, "Adapting {} gave")
+            sites[place] = replace(site, change=site.change.to("cpu"), model=served.identity)
+    return [sites[place] for place in range(len(supports))]
+
+
+def _passes(served: Served, supports: Sequence[Support]) -> list[list[int]]:
+    """The places of those that share each."""
     small = [each for each in supports if each.is_one_batch and 2 <= len(each.images) <= KEPT]
     if len(small) < 2 or not _keeps_sites_apart(served, small[0]):
         small = []
@@ -54,16 +76,8 @@ def passes(served: Served, supports: Sequence[Support]) -> list[list[int]]:
 
 def _keeps_sites_apart(served: Served, example: Support) -> bool:
     pair = served.prepare([*example.images[:2]])
-    if needs_passes_alone(served, pair) or not served.mixes_tables(example.reference):
-        return False
-    if served.found.sees_a_batch_once is None:
-        calls = list[tuple[str, int]]()
-        with served.borrowed() as subject:
-            layers = Layers(subject.norms)
-            with layers.watched_by(lambda name, x: calls.append((name, len(x)))):
-                adapted(served, pair, subject=subject)
-        # A patch map is fitted to the whole of a pass.
-        served.found.sees_a_batch_once = not layers.patches and sorted(calls) == sorted(
-            {(name, 2) for name, _ in calls}
-        )
-    return served.found.sees_a_batch_once
+    return (
+        not needs_passes_alone(served, pair)
+        and served.mixes_tables(example.reference)
+        and sees_a_batch_once(served, pair)
+    )
