@@ -93,7 +93,7 @@ fi
 echo "# $device, $(date -u '+%F %R') UTC" >"$out/summary.md"
 if [[ $device == cuda ]]; then
   export CUDAARCHS=${CUDAARCHS:-native} # several times quicker than a build for every card
-  check triton-tests 6 tests/kernels/test_{primitives,gpu_runtime}.py -k gpu_triton # it needs no build
+  check triton-tests 6 tests/kernels/test_{primitives,blend_kernel,gpu_runtime}.py -k gpu_triton # it needs no build
 fi
 ((builds)) && stage build 180 "torch setuptools" python setup.py build_ext --inplace
 check kernel-tests 2 tests/kernels/test_{primitives,blend_kernel,gpu_runtime}.py -k "$kernels"

@@ -1,6 +1,6 @@
 """From each image's moments at one layer to each domain's gamma and beta.
 
-In plain PyTorch, it is the oracle for csrc/common/blend.h, and serves any back end without that kernel.
+In plain PyTorch, it is the oracle for csrc/common/blend.h and triton/blend.py, and serves the reference.
 docs/adaptation.md gives the reasons for the blend, and docs/meta-training.md the correction.
 """
 

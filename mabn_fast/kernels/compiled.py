@@ -1,7 +1,8 @@
 """The host side that all compiled back ends share: schemas, layouts and allocation.
 
-A compiled back end is four operators that fill the outputs they are given; csrc/common/problem.h
-states their conventions. Being operators, they are seen by torch.compile and by graph recorders.
+A compiled back end is four operators and the blend, which fill the outputs they are given.
+csrc/common/problem.h states their conventions.
+Being operators, they are seen by torch.compile and by graph recorders.
 """
 
 import math
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.dlpack import to_dlpack
 
 from mabn_fast.kernels.activations import GATED, Activation, operands
+from mabn_fast.kernels.blend import SCHEMA as BLEND_SCHEMA
 from mabn_fast.kernels.convolution import Kernels, Stock, Use
 from mabn_fast.kernels.interface import Derivative, MaybeTensor, Normaliser, Problem, Running, table_dtype
 
@@ -84,7 +86,6 @@ class Compiled:
 
     layer_operators: tuple[Callable[..., Any], ...] = ()
     move_channels: Callable[[Tensor], Tensor] | None = None
-    blend: Callable[..., None] | None = None
 
     def __init__(self, name: str, variant: str) -> None:
         self.name, self.variant = name, variant
@@ -93,7 +94,10 @@ class Compiled:
         for operator, arguments in _SCHEMAS.items():
             self.library.define(f"{operator}({arguments}) -> ()", tags=[torch.Tag.needs_exact_strides])
             self.library.impl(operator, lambda *_: None, "Meta")
-        self.operators = {name: getattr(getattr(torch.ops, namespace), name).default for name in _SCHEMAS}
+        self.library.define(f"blend{BLEND_SCHEMA}")
+        declared = getattr(torch.ops, namespace)
+        self.operators = {name: getattr(declared, name).default for name in _SCHEMAS}
+        self.blend: Callable[..., None] | None = declared.blend.default
 
     def forward(
         self,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from mabn_fast.kernels import blend, convolution, packed
+from mabn_fast.kernels import convolution, packed
 from mabn_fast.kernels.compiled import Compiled
 from mabn_fast.kernels.convolution import Kernels, Stock, Use
 
@@ -22,7 +22,7 @@ _LAYER_SCHEMAS = {
 
 
 class Native(Compiled):
-    """A library in C++, which can also run a whole layer in one call, and the blend."""
+    """A library in C++, which can also run a whole layer in one call."""
 
     def __init__(self, name: str, variant: str) -> None:
         super().__init__(name, variant)
@@ -30,8 +30,6 @@ class Native(Compiled):
             self.library.define(operator + schema)
         operators = getattr(torch.ops, f"mabn_fast_{variant}")
         self.layer_operators = tuple(getattr(operators, name).default for name in _LAYER_SCHEMAS)
-        self.library.define(f"blend{blend.SCHEMA}")
-        self.blend = operators.blend.default
 
 
 class Cpu(Native):

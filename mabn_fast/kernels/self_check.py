@@ -72,7 +72,7 @@ def _mismatches(backend: Backend, device: torch.device) -> Iterator[str]:
             if backend.layer_operators:
                 results |= case.layer(backend, device, dtype)
             yield from _compared(results, expected, f"{layout}, {activation.kind} and {dtype}")
-    for dtype in (torch.float32, torch.float64) if backend.blend else ():
+    for dtype in (torch.float32, torch.float64)[:count] if backend.blend else ():
         yield from _compared(_blended(backend.blend, device, dtype), _blended(None, *exact), str(dtype))
 
 

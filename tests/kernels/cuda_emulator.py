@@ -17,8 +17,6 @@ import pytest
 import torch
 from remote_backend import RemoteBackend
 
-from mabn_fast.kernels import blend
-
 SOURCE = Path(__file__).parents[2] / "csrc"
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 HOST_FLAGS = "-fsanitize=address,-fsanitize=undefined,-fno-sanitize-recover=all,-fno-strict-aliasing"
@@ -38,10 +36,6 @@ class EmulatedCuda(RemoteBackend):
     def __init__(self, program):
         super().__init__("emulated")
         self.launches = 0
-        self.library.define(f"blend{blend.SCHEMA}")
-        self.library.impl("blend", self._blend, "CPU")
-        self.blend = getattr(torch.ops, f"mabn_fast_{self.variant}").blend.default
-        self._schema = self.blend._schema.arguments
         self.log = program.with_name("log")
         with self.log.open("w") as log:
             environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
@@ -52,6 +46,8 @@ class EmulatedCuda(RemoteBackend):
         self.process.communicate()
 
     def call(self, operator, arguments):
+        if operator == "blend":
+            return self._blend(arguments)
         scalars = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
         tensors = [value for name, value in arguments.items() if name not in scalars]
         like, real = tensors[0], scalars["momentum" if operator == "statistics" else "eps"]
@@ -60,9 +56,7 @@ class EmulatedCuda(RemoteBackend):
         sizes = *like.shape[:2], math.prod(like.shape[2:]), scalars["num_domains"], scalars["channels_last"]
         self._ask(struct.pack("3q2d6q", *options, DTYPES.index(like.dtype), *sizes), tensors)
 
-    def _blend(self, *values):
-        given = {each.name: each.default_value for each in self._schema}
-        given |= zip(given, values, strict=False)
+    def _blend(self, given):
         numbers = [value for value in given.values() if isinstance(value, int | float)]
         (rows, channels), domains = given["mean"].shape, given["summary"].numel() // 2
         images = rows // domains if given["ends"] is None else rows

@@ -17,9 +17,9 @@ class RemoteBackend(Compiled):
 
     def __init__(self, name):
         super().__init__(name, f"{name}{next(_serial)}")
-        for operator in self.operators:
-            self.library.impl(operator, partial(self._call, operator), "CPU")
+        for name, operator in (self.operators | {"blend": self.blend}).items():
+            self.library.impl(name, partial(self._call, name, operator._schema.arguments), "CPU")
 
-    def _call(self, operator, *values):
-        names = [argument.name for argument in self.operators[operator]._schema.arguments]
-        self.call(operator, dict(zip(names, values, strict=True)))
+    def _call(self, name, schema, *values):
+        arguments = {each.name: each.default_value for each in schema}
+        self.call(name, arguments | dict(zip(arguments, values, strict=False)))

@@ -4,17 +4,18 @@ from unittest import mock
 
 import pytest
 import torch
+from blend_cases import inputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import CPU, only_on
+from kernel_cases import CPU, GPU, ON_HOST, only_on
 
 from mabn_fast.functional import plan
 from mabn_fast.functional.blend import blended
 from mabn_fast.kernels import blend
-from mabn_fast.kernels.blend import Affine, Learned, Rule, Site
+from mabn_fast.kernels.blend import Site
 
 pytestmark = pytest.mark.usefixtures("new_tensors_hold_nan")
-with_the_kernel = only_on([*CPU, "emulated", "gpu_cuda"])
+with_the_kernel = only_on([*CPU, *ON_HOST, *GPU])
 CASES = st.fixed_dictionaries(
     {
         "channels": st.sampled_from([1, 5, 40, 300]),
@@ -26,34 +27,6 @@ CASES = st.fixed_dictionaries(
         **dict.fromkeys(["is_norm", "between", "last"], st.booleans()),
     }
 )
-
-
-def inputs(channels, images, domains, rank, depth, shift, is_norm, between, last, device, dtype):
-    """The same values in any dtype. The first of several channels is dead, and tables are strided."""
-    draw = torch.Generator().manual_seed(0)
-
-    def random(*shape, low=-1.0):
-        return (low + (1 - low) * torch.rand(*shape, 2, generator=draw)).to(device, dtype)[..., 0]
-
-    x = random(images * (domains or 1), channels, 3, 2) * (1.7 + shift * random(channels, 1, 1) / 2) + shift
-    x, variance = x.contiguous(memory_format=torch.channels_last) if last else x, random(channels, low=0.7)
-    variance[: channels > 1] = 0
-    distinct = domains and random(domains, low=0.3)
-    site = Site(
-        random(channels) / 9,
-        variance,
-        random(channels, low=0) if between else None,
-        distinct,
-        None,
-        images,
-        1e-2,
-    )
-    affine = Affine(*(random(channels, low=0.5) for _ in range(4 * is_norm)))
-    parts = rank and [
-        random(*shape) / 4 for shape in ((2 * channels, rank), (rank, 2 * channels), (8, 2, 1), ())
-    ]
-    learned = rank and Learned(*(part.requires_grad_() for part in parts), 0.3 / channels**0.5, 0.7)
-    return x.requires_grad_(), site, Rule(affine, depth, learned)
 
 
 def results(x, site, rule, run):
@@ -78,7 +51,7 @@ def plainly(x, site, rule):
 def test_it_matches_the_formula(target, dtype, tolerance):
     backend, device = target
 
-    @settings(max_examples=8 if backend.name == "emulated" else 60)
+    @settings(max_examples=8 if backend.name in ON_HOST else 60)
     @given(CASES)
     def check(case):
         expected = results(*inputs(**case, device="cpu", dtype=torch.float64), plainly)
@@ -94,7 +67,7 @@ def test_it_matches_the_formula(target, dtype, tolerance):
     check()
 
 
-@only_on([*CPU, "emulated", "gpu_cuda"])
+@with_the_kernel
 @pytest.mark.parametrize("has_kernel", [True, False])
 @pytest.mark.parametrize("rank", [None, 2])
 @torch.no_grad()
@@ -123,18 +96,22 @@ def test_an_overflow_shows_in_the_gap(target, bad):
     assert not result.summary[0].isfinite() and not result.gamma.isfinite().all()
 
 
-@only_on([*CPU, "gpu_cuda"])
+@with_the_kernel
 def test_thousands_of_rows_that_are_all_but_alike(target):
+    (backend, device), mean = target, torch.full((6000, 3), 0.37)
+    mean[0] = 41.3
+
+    def given(to):
+        site = Site(torch.zeros(3).to(to), torch.ones(3).to(to), None, None, None, 6000, 1e-5)
+        return mean.to(to), torch.zeros_like(mean).to(to), site, None
+
+    found, exact = blend.run(backend.blend, *given(device)), blend.in_plain_ops(*given(torch.float64))
+    torch.testing.assert_close(found.moments.cpu(), exact.moments.float())
+
+
+@only_on([*CPU, "interpreted", *GPU])
+def test_a_table_of_other_channels_is_refused(target):
     backend, device = target
-    x, site = (
-        torch.full((6000, 3, 1, 1), 0.37),
-        Site(torch.zeros(3), torch.ones(3), None, None, None, 6000, 1e-5),
-    )
-    x[0] = 41.3
-    with mock.patch.object(plan, "backend_for", lambda _: backend):
-        found = blended(
-            x.to(device),
-            site._replace(origin=site.origin.to(device), variance=site.variance.to(device)),
-            None,
-        )
-    torch.testing.assert_close(found.moments.cpu(), plainly(x.double(), site, None).moments.float())
+    mean, narrow = torch.ones(4, 8, device=device), torch.ones(7, device=device)
+    with pytest.raises(RuntimeError, match="wrong dtype or size|tables of 8 channels"):
+        blend.run(backend.blend, mean, mean, Site(narrow, narrow, None, None, None, 4, 1e-5), None)

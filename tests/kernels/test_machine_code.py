@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from blend_cases import inputs
 from kernel_cases import Case, Inputs
 from remote_backend import OPERATORS
 
-from mabn_fast.kernels import native
+from mabn_fast.kernels import blend, native
 
 triton = pytest.importorskip("triton")  # also for its copy of cuobjdump
 pytestmark = pytest.mark.parametrize("architecture", [75, 80, 90])
@@ -87,3 +88,24 @@ def test_triton(architecture, tmp_path):
             check_accesses(kernel.name, dump(binary, "-sass"), writes=kernel.name != "statistics")
             has_indices = kernel.src.signature["domain"] != "constexpr"
             assert ("__assertfail" in kernel.asm["ptx"]) == has_indices
+
+
+@torch.no_grad()
+def test_tritons_blend(architecture, tmp_path):
+    """Each form compiles once, whatever the layer's width. The forms are dealt out among the cards."""
+    from triton_compiler import CompileOnly
+
+    backend, binary = CompileOnly(architecture), tmp_path / "kernel.cubin"
+    rank, dtype = {75: (None, torch.float32), 80: (2, torch.float64), 90: (16, torch.float32)}[architecture]
+    for channels in 1, 48, 300:
+        x, site, rule = inputs(channels, 3, 2, rank, 0.4, 0.3, bool(rank), True, True, "cpu", dtype)
+        given = backend.blend, x.mean((2, 3)), x.var((2, 3))
+        first = blend.run(*given, site, rule)
+        blend.run_backward(*given, site, rule, 6, first.moments if rank else None, *first[2:])
+        if not rank:
+            blend.run(*given, site._replace(before=first.moments), None)
+            blend.run(*given, site._replace(distinct=None, ends=torch.tensor([2, 6])), rule)
+    assert len(set(backend.kernels)) == (2 if rank else 4)
+    for kernel in set(backend.kernels) if dtype == torch.float32 else ():  # fp64 has twice the values
+        binary.write_bytes(kernel.asm["cubin"])
+        assert stack_bytes(binary) == {kernel.name: 0}

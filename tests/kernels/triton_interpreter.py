@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from remote_backend import RemoteBackend
+from torch.utils._pytree import tree_leaves
 
 from mabn_fast.kernels.selection import backend_for
 from mabn_fast.kernels.triton import geometry
@@ -43,7 +44,7 @@ def _run(operator, message, as_if_large):
     geometry.cut.cache_clear()
     with mock.patch.object(geometry, "ENOUGH_PROGRAMS", 1 if as_if_large else geometry.ENOUGH_PROGRAMS):
         try:
-            backend.operators[operator](*arguments.values())
+            (backend.operators | {"blend": backend.blend})[operator](*arguments.values())
         except Exception as error:  # Triton's own errors don't survive pickling
             raise RuntimeError(repr(error)) from error
     return pickle.dumps(arguments)
@@ -77,7 +78,7 @@ def _check_bounds(interpreter):
     builder, stock_launch = interpreter.InterpreterBuilder, interpreter.GridExecutor.__call__
 
     def launch(self, *arguments, **options):
-        storages = [t.untyped_storage() for t in arguments if isinstance(t, torch.Tensor)]
+        storages = [t.untyped_storage() for t in tree_leaves(arguments) if isinstance(t, torch.Tensor)]
         _spans[:] = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
         return stock_launch(self, *arguments, **options)
 

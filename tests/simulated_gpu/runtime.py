@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from mabn_fast.engine import graphs
 from mabn_fast.functional import arguments
-from mabn_fast.kernels import blend, selection, self_check
+from mabn_fast.kernels import selection, self_check
 from mabn_fast.kernels.compiled import Compiled
 from simulated_gpu.device import Device, OnCard
 
@@ -76,10 +76,7 @@ def _prepare_process():
     torch._C._set_only_lift_cpu_tensors(True)  # so that `torch.tensor` reaches the card through an operator
     _deny_any_context()
     gc.freeze()  # each capture collects, which would otherwise walk all of torch
-    backend = Compiled("cuda", "cuda")
-    backend.library.define(f"blend{blend.SCHEMA}")
-    backend.blend = torch.ops.mabn_fast_cuda.blend.default
-    return backend
+    return Compiled("cuda", "cuda")
 
 
 @cache  # which keeps the new table and its callback alive

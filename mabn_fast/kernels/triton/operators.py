@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mabn_fast.kernels.blend import RANK
 from mabn_fast.kernels.interface import MaybeTensor
 from mabn_fast.kernels.triton import gathers, sweeps
 from mabn_fast.kernels.triton.activations import formula
+from mabn_fast.kernels.triton.blend import Given, blend_forward
+from mabn_fast.kernels.triton.blend_backward import blend_backward
 from mabn_fast.kernels.triton.geometry import GATHER_WARPS, WARPS, ceil_div, cut, gather_tile
 
 # Triton compiles assertions only in debug mode, which would also check every integer operation.
@@ -99,3 +102,20 @@ def statistics(*arguments: Any) -> None:
     partials = [job.new_partial(mean) for _ in range(4)]
     job.sweep(sweeps.statistics, x, *partials)
     job.gather(gathers.moments, *partials, mean, var, share, running_mean, running_var, batches, momentum)
+
+
+def blend(*arguments: Any) -> None:
+    given, (seen, *numbers) = Given(*arguments[:16]), arguments[16:21]
+    padded: Any = (*arguments, *[None] * 7)  # torch leaves out those at the end that have their defaults
+    moments, summary, new_gamma, new_beta, positions, *cotangents, scratch, pulls, d_learned = padded[21:32]
+    (rows, channels), domains = given.mean.shape, summary.numel() // 2
+    rank, tables = 0 if given.up is None else len(given.up), (*given[2:5], *given[8:12])
+    if rank > RANK or any(t is not None and t.numel() != channels for t in tables):
+        raise RuntimeError(f"expected tables of {channels} channels, and a rank of at most {RANK}")
+    job = rows // domains if given.ends is None else rows, channels, rank, seen, *numbers
+    if pulls is None:
+        kernel, own = blend_forward, (new_gamma, new_beta, *job)
+    else:
+        kernel, own = blend_backward, (*cotangents, scratch, pulls, d_learned, *job, positions)
+    with torch.cuda.device(given.mean.get_device()):
+        kernel[(domains,)](given, moments, summary, *own, num_warps=GATHER_WARPS)
