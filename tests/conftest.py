@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 
 import pytest
 import torch
@@ -32,6 +33,14 @@ def _seeded():
 def any_outputs(monkeypatch):
     """For a test of how a site is made, on an untrained model, whose outputs speak for nothing."""
     monkeypatch.setattr(evidence, "objection", lambda *_: None)
+
+
+@pytest.fixture
+def one_process_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(params=["reference", *CPU_VARIANTS, *GPU_BACKENDS])

@@ -17,7 +17,7 @@ _UNTAGGED = {
     *("aten::_linalg_check_errors", "aten::_linalg_eigh", "aten::_linalg_svd", "aten::linalg_eig"),
     *("aten::linalg_matrix_exp", "aten::linalg_pinv", "aten::histc", "torchvision::nms"),
 }
-_READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class HostTraffic(TorchDispatchMode):
@@ -52,5 +52,5 @@ def _need(op: Any, args: Any, kwargs: dict[str, Any], results: Any) -> str | Non
         return "copies a tensor between the host and the GPU" if on_host else None
     if op is aten.repeat_interleave.Tensor and kwargs.get("output_size") is not None:
         return None
-    reads = op._schema.name in _UNTAGGED or not _READING_TAGS.isdisjoint(op.tags)
+    reads = op._schema.name in _UNTAGGED or not READING_TAGS.isdisjoint(op.tags)
     return "reads a tensor's value on the host" if reads else None

@@ -372,11 +372,11 @@ class Adapter:
                 passes = [[*run] for _, run in groupby(chunk, id)]
             for own, part in zip(passes, batch.split(list(map(len, passes))), strict=True):
                 rows = list(dict.fromkeys(map(id, own)))
-                with served.borrowed() as subject:
-                    if len(rows) == 1 or not any(changes.values()):
-                        outputs = subject(part, changes[rows[0]])
-                    else:
-                        domain = torch.tensor([rows.index(id(each)) for each in own], device=batch.device)
+                if len(rows) == 1 or not any(changes.values()):
+                    outputs = served.outputs(part, changes[rows[0]])
+                else:
+                    domain = torch.tensor([rows.index(id(each)) for each in own], device=batch.device)
+                    with served.borrowed() as subject:
                         outputs = subject.mixed(part, [changes[key] for key in rows], domain)
                 served.require_finite(_deciding(outputs, served.task), "Predicting with {} gave")
                 yield outputs, len(part)

@@ -17,7 +17,10 @@ from mabn_fast.adaptation.protocol import in_batches
 from mabn_fast.adaptation.reference import Reference
 from mabn_fast.adaptation.site import Change
 from mabn_fast.adaptation.subject import Subject
+from mabn_fast.engine.tapes import Tapes
 from mabn_fast.errors import UserError
+from mabn_fast.functional.modes import is_plain_eager
+from mabn_fast.kernels.selection import backend_for
 from mabn_fast.kernels.strips import Strips
 from mabn_fast.nn import FusedBatchNorm2d
 from mabn_fast.nn.conversion import revert
@@ -50,9 +53,15 @@ class Found:
     latest: Sequence[Tensor] = ()  # a few images as the reader gave them, on which to check the model
     idle: list[Subject] = field(default_factory=list)  # working copies
     strips: dict[int, Strips] = field(default_factory=dict)  # which they share, by a parameter's place
+    tapes: Tapes = field(default_factory=Tapes)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"latest": (), "idle": [], "strips": {}}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Found, (
+            self.gives_probabilities,
+            self.sees_neighbours,
+            self.keeps_rows,
+            self.sees_a_batch_once,
+        )
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,7 @@ class Served:
         except IndexError:
             subject = self.subject_of(model := copied(self.model, share_tensors=True))
             model.forward = partial(_explaining, model.forward)
-            for place, weight in enumerate(model.parameters() if self._leaves_its_weights else ()):
+            for place, weight in enumerate(model.parameters() if self._runs_known_code else ()):
                 self.found.strips.setdefault(place, Strips()).serve(weight)
         with (
             torch.inference_mode(False),
@@ -124,6 +133,19 @@ class Served:
         ):
             yield subject
         self.found.idle.append(subject)
+
+    def outputs(self, images: Tensor, change: Change) -> Any:
+        """Of one pass. On a CPU, one of a kind that keeps coming is replayed. All sites are of one kind."""
+        with self.borrowed() as subject:
+            is_known = self._runs_known_code and not (subject.predict or is_watched(self.model))
+            if not (is_known and images.is_cpu and type(images) is Tensor and is_plain_eager()):
+                return subject(images, change)
+            named = change.tensors
+
+            def run(images: Tensor, *values: Tensor) -> Any:
+                return subject(images, Change.of(dict(zip(named, values, strict=True))))
+
+            return self.found.tapes.run((backend_for(images.device), *named), run, images, *named.values())
 
     def prepare(self, images: list[Tensor]) -> Tensor:
         """A batch as the model takes it, of images as the reader gave them."""
@@ -173,8 +195,8 @@ class Served:
         return self.subject_of(model if self.method else revert(model))
 
     @cached_property
-    def _leaves_its_weights(self) -> bool:
-        """Any other code may write to them as it runs, and through `.data` that leaves no trace."""
+    def _runs_known_code(self) -> bool:
+        """Any other may keep a state, or write to its weights, which through `.data` leaves no trace."""
         return all(
             type(module).__module__.partition(".")[0] in _KNOWN_CODE and not is_watched(module)
             for module in self.model.modules()

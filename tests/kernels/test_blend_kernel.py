@@ -113,5 +113,5 @@ def test_thousands_of_rows_that_are_all_but_alike(target):
 def test_a_table_of_other_channels_is_refused(target):
     backend, device = target
     mean, narrow = torch.ones(4, 8, device=device), torch.ones(7, device=device)
-    with pytest.raises(RuntimeError, match="wrong dtype or size|tables of 8 channels"):
+    with pytest.raises(RuntimeError, match=r"wrong dtype or size|tables of 8 channels"):
         blend.run(backend.blend, mean, mean, Site(narrow, narrow, None, None, None, 4, 1e-5), None)

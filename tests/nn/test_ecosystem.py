@@ -1,12 +1,10 @@
 """A converted model under the rest of PyTorch."""
 
 import copy
-import socket
 from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from side_by_side import Block, assert_same, counting_kernels, flat, images, kernels, network, observe, pair
 from timm.layers import BatchNormAct2d
 from torch import func, nn
@@ -60,14 +58,8 @@ def test_checkpointing(reentrant):
     assert_same(stock, fused)
 
 
-def test_distributed_data_parallel(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
-    stock, fused = pair(network())
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        assert_same(*map(nn.parallel.DistributedDataParallel, (stock, fused)), modes=(True, True, False))
-    finally:
-        dist.destroy_process_group()
+def test_distributed_data_parallel(one_process_group):
+    assert_same(*map(nn.parallel.DistributedDataParallel, pair(network())), modes=(True, True, False))
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

@@ -108,6 +108,20 @@ def test_two_orders_match_stock(first, activation, packs):
     assert_close(gradients(ours), gradients(stock))
 
 
+@pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}, {"static_graph": True}])
+def test_distributed_data_parallel(one_process_group, options):
+    def gradients(model):
+        wrapped = nn.parallel.DistributedDataParallel(model, **options)
+        for gain in range(1, 4):
+            (y := wrapped(gain * leaf)).square().sum().backward()
+        forked.append(any("Fork" in node.name() for node in _nodes(y)))
+        return [each.grad for each in leaves(model, leaf)[1:]]
+
+    (ours, stock, leaf), forked = both(), []
+    assert_close(gradients(ours), gradients(stock))
+    assert forked == [True, False]
+
+
 def hooked(model, leaf):
     seen, x = [], leaf.clone()
     y = model(x, lambda x: x.register_hook(lambda gradient: seen.append(gradient.clone()) or -gradient))
