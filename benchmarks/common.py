@@ -8,6 +8,7 @@ import copy
 import os
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -84,6 +85,13 @@ def _photos():
         return [Image.fromarray(np.random.default_rng(0).integers(256, size=(96, 96, 3), dtype=np.uint8))]
     USED["images"] = "images are crops of scikit-learn's two photos"
     return [Image.fromarray(photo) for photo in load_sample_images().images]
+
+
+def replaying(adapter, x):
+    """As it is after many calls like this one."""
+    with mock.patch.multiple("mabn_fast.engine.tapes", _FEWEST_CALLS=2, _VALUES_A_CALL=2**62):
+        adapter.outputs(x), adapter.outputs(x)
+    return adapter
 
 
 def affine_names(model):

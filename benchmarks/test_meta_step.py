@@ -33,7 +33,7 @@ def test_time_on_a_cpu(race, record, device, sizes):
     gradient = ours()
     for step in steps.values():
         assert_same(gradient, step(), TOLERANCE)
-    seconds = race({"ours": ours} | steps, rounds=2)
+    seconds = race({"ours": ours} | steps, rounds=5)  # the first few also pay for the heap's growth
     for side, name in RIVALS.items():
         theirs = {layout: seconds[f"{side} {layout}"] for layout in LAYOUTS}
         detail = listed({"ours": seconds["ours"]} | theirs)

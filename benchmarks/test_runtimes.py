@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from common import assert_same, images, listed, model, ratio
+from common import assert_same, images, listed, model, ratio, replaying
 from torch.fx.experimental.optimization import fuse
 
 import mabn_fast
@@ -54,7 +54,7 @@ def test_inference(race, record, device, quick, full, tmp_path, batch):
             copy.deepcopy(stock), dynamic=False, options={"freezing": True}
         )
     runs = {name: torch.no_grad()(lambda module=module: module(x)) for name, module in modules.items()}
-    adapter = mabn_fast.Adapter(stock)  # like the runtimes, it owns its weights, and so may pack them
+    adapter = replaying(mabn_fast.Adapter(stock), x)  # like the runtimes, it owns its model and prepares it
     runs[ADAPTER] = lambda: adapter.outputs(x)
     found = {
         name: load for name, (package, load) in RUNTIMES.items() if find_spec(package) and find_spec("onnx")

@@ -20,11 +20,11 @@ def whole_jobs():
 
 def adapting_time():
     found = [row for row in starting("Adapting") if row[0].endswith("forward passes")]
-    yield "Model", "No shift", "Shifted", "Stock AdaBN, with no guard"
+    yield "Model", "No shift", "Shifted", "Stock AdaBN, with no guard", "A replayed pass"
     for work, ratios, _ in found:
         yield (
             work.removeprefix("Adapting ").partition(",")[0],
-            *(r.partition("x")[0] for r in ratios.split(", ")[:3]),
+            *(r.partition("x")[0] for r in ratios.split(", ")),
         )
 
 

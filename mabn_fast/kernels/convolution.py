@@ -30,10 +30,11 @@ _SCHEMAS = {
 _CHANNEL_STEP, _STEM_CHANNELS = 32, 16  # as in convolution.h
 # Measured on an AVX2 EPYC. The costs are in multiplications for each pair of channels.
 _FILTER_COST, _TRANSFORM_COST = 300, 16
+_NONZERO = 0.5  # what skipping leaves of the direct kernel's cost, after a trained ReLU
 _FEWEST_PIXELS, _FEWEST_CHANNELS, _FEWEST_PRODUCTS = 4, 64, 1 << 23
 _CHEAP_IN_TORCH = 20480  # values of one image, up to which torch itself uses a plain matrix product
 _MOST_TERMS, _TERMS_A_CHANNEL = 4096, 64  # in a weight's gradient of ours. With more pixels, torch wins
-_PACKED_PIXELS = 160  # with more, rearranging the weight costs too little to be worth a second copy of it
+_PACKED_PIXELS = 800  # with more, rearranging the weight costs too little to be worth a second copy of it
 _TUNED_VARIANTS = ("avx2", "avx512")  # on the baseline, only Winograd's algorithm is sure to beat torch
 _LAYOUTS = torch.contiguous_format, torch.channels_last
 
@@ -273,7 +274,10 @@ def fastest(variant: str, stock: Stock, dtype: torch.dtype, channels_last: bool,
     is_whole = inputs % _CHANNEL_STEP == outputs % _CHANNEL_STEP == 0
     if use.meets_norm and is_whole and shape == ([3, 3], (1, 1), (1, 1), 1):
         products, tile = min((images * -(-height // m) * -(-width // m) * (m + 2) ** 2, m) for m in (3, 4))
-        if products * (1 + _TRANSFORM_COST / inputs + _TRANSFORM_COST / outputs) + _FILTER_COST < 9 * pixels:
+        # A recorded call counts them all, as the direct kernel has no gradient for such a weight.
+        may_skip = variant in _TUNED_VARIANTS and min(inputs, outputs) >= _FEWEST_CHANNELS
+        plain = 9 * pixels * (_NONZERO if may_skip and not use.is_recorded else 1)
+        if products * (1 + _TRANSFORM_COST / inputs + _TRANSFORM_COST / outputs) + _FILTER_COST < plain:
             return Winograd(*options, tile)
     if variant not in _TUNED_VARIANTS:
         return stock

@@ -50,7 +50,8 @@ class Adapter:
 
     The model is never changed, and later changes to it don't reach the adapter. The copy has its device and
     precision, without `torch.compile`'s or a data-parallel wrapper, and follows the program's TF32 setting.
-    On a CPU, calls with few images may make it keep a second, packed copy of the late convolutions' weights.
+    On a CPU, calls with few images may make it keep a second, packed copy of its convolutions' weights, and
+    calls of one shape get faster after some dozens, with the same results.
     An adapter can be pickled if its `preprocess` can. In a forked process it sets torch to one thread, as
     torch's threads don't survive a fork.
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from mabn_fast.kernels import native
 from mabn_fast.kernels.activations import Activation, operands
-from mabn_fast.kernels.convolution import Depthwise, Direct, Finish, Pointwise, Stem, Winograd
+from mabn_fast.kernels.convolution import Depthwise, Direct, Finish, Pointwise, Stem, Use, Winograd, fastest
 from mabn_fast.kernels.strips import Strips, strips_of
 
 DTYPES = st.sampled_from([torch.float32, torch.float64])
@@ -287,3 +287,21 @@ def test_the_operators_refuse_another_result(y):
     kernels = Pointwise(call_of((1, 3, 4, 4), (8, 3, 1, 1), (1, 1), (0, 0)), "baseline", False)
     with pytest.raises(RuntimeError, match="a result"):
         kernels.fill(y, torch.zeros(1, 3, 4, 4), torch.zeros(8, 3, 1, 1), None, None)
+
+
+@pytest.mark.parametrize(
+    ("variant", "channels", "side", "is_recorded", "expected"),
+    [
+        ("avx2", 256, 14, False, "direct"),
+        ("avx2", 256, 14, True, "winograd"),
+        ("avx2", 256, 28, False, "winograd"),
+        ("avx2", 32, 14, False, "winograd"),  # too few channels to skip zeros
+        ("baseline", 256, 14, False, "winograd"),
+    ],
+)
+def test_few_pixels_go_to_the_kernel_that_skips_zeros(variant, channels, side, is_recorded, expected):
+    if variant not in native.instruction_sets():
+        pytest.skip(f"this CPU has no {variant}")
+    stock = call_of((1, channels, side, side), (channels, channels, 3, 3), (1, 1), (1, 1))
+    chosen = fastest(variant, stock, torch.float32, False, Use(True, True, is_recorded))
+    assert chosen.algorithm == expected

@@ -96,7 +96,7 @@ def counting_kernels():
 @contextmanager
 def our_convolutions_at_any_size():
     with mock.patch.multiple(
-        convolution_kernels, _TUNED_VARIANTS=native.instruction_sets(), _FEWEST_PRODUCTS=0
+        convolution_kernels, _TUNED_VARIANTS=native.instruction_sets(), _FEWEST_PRODUCTS=0, _NONZERO=1
     ):
         convolution._chosen.cache_clear()
         yield

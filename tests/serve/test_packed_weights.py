@@ -34,7 +34,7 @@ def packed(adapter):
 @torch.no_grad()
 def test_once_for_all_threads_and_only_for_few_pixels():
     model = nn.Sequential(nn.Conv2d(20, 70, 3), nn.BatchNorm2d(70)).eval()
-    adapter, x = Adapter(model, batch_size=1), torch.randn(1, 20, 30, 30)
+    adapter, x = Adapter(model, batch_size=1), torch.randn(1, 20, 32, 32)
     adapter.outputs(x)
     assert not packed(adapter)
     small, size = x[..., :6, :6], len(pickle.dumps(adapter))
