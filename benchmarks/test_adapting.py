@@ -15,7 +15,7 @@ MODELS = [("resnet18", 64), ("mobilenet_v3_large", 96), ("efficientnet_b0", 128)
 @pytest.mark.parametrize(("name", "size"), MODELS)
 def test_adapting(race, record, device, quick, monkeypatch, name, size):
     """A site with no shift needs one look. At a faded one, the guard also compares the adapted outputs."""
-    size, stock = 32 if quick else size, model(name, device)
+    size, stock = 48 if quick else size, model(name, device)
     known, usual = images(96, size, device).tensor_split([64])
     adapter, faded = mabn_fast.Adapter(stock, reference=known), 0.3 * usual + 1
     assert adapter.adapt(usual).advice == "unneeded"
@@ -29,6 +29,7 @@ def test_adapting(race, record, device, quick, monkeypatch, name, size):
         "stock AdaBN with no guard": torch.no_grad()(lambda: update_bn([faded], rival)),
         "replayed forward": lambda: warm.outputs(faded),
     }
+    runs["forward"]()
     seconds = race(runs, rounds=5, budget=3)
     ratios = ", ".join(f"{ratio(seconds[each], seconds['forward'])} {each}" for each in [*runs][1:])
     record(f"Adapting {name} at {size} px, in forward passes", ratios, listed(seconds))
