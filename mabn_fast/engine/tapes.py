@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count
+from threading import Lock
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ _KEPT = 16  # kinds of call
 # Recording costs two passes, so it waits until a tape would have saved that. Large inputs gain least.
 _FEWEST_CALLS, _VALUES_A_CALL = 16, 2**16
 _READERS = Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__  # that no operator shows
+_RECORDING = Lock()  # torch's modes save and restore flags that all threads share. Nobody waits for it
 
 
 class Tapes:
@@ -38,8 +39,14 @@ class Tapes:
         if calls.tape:
             return calls.tape(*inputs)
         outputs = function(*inputs)
-        if next(calls.numbers) == _FEWEST_CALLS + inputs[0].numel() // _VALUES_A_CALL:
-            calls.tape = _checked_tape(function, inputs, outputs)
+        calls.count += 1
+        is_due = calls.count >= _FEWEST_CALLS + inputs[0].numel() // _VALUES_A_CALL and not calls.is_tried
+        if is_due and _RECORDING.acquire(blocking=False):
+            try:
+                calls.is_tried = True
+                calls.tape = _checked_tape(function, inputs, outputs)
+            finally:
+                _RECORDING.release()
         return outputs
 
 
@@ -76,10 +83,11 @@ class _Tape:
         return pytree.tree_unflatten(_filled(self.outputs, values), self.structure)
 
 
+@dataclass
 class _Calls:
-    def __init__(self) -> None:
-        self.numbers = count(1)  # which gives no two threads the same
-        self.tape: _Tape | None = None
+    count: int = 0
+    is_tried: bool = False
+    tape: _Tape | None = None
 
 
 def _filled(argument: Any, values: list[Any]) -> Any:
@@ -95,7 +103,7 @@ def _as_sequence(results: Any) -> Sequence[Any]:
 def _checked_tape(function: Callable[..., Any], inputs: Sequence[Tensor], expected: Any) -> _Tape | None:
     """It is recorded on other values, so one that slipped in as a constant shows when it is tried."""
     with suppress(Exception):  # a refusal, or whatever the function makes of those values
-        others = [each.new_empty_strided(each.shape, each.stride()).copy_(each.flip(-1)) for each in inputs]
+        others = [each.new_empty_strided(each.shape, each.stride()).copy_(each + 1 / 16) for each in inputs]
         with _Unread(), _Recorder(others) as recorder:
             outputs = function(*others)
         tape = recorder.tape(outputs)
@@ -111,7 +119,7 @@ def _are_identical(new: Any, old: Any) -> bool:
 
 
 class _Refused(Exception):
-    """What runs next may depend on a tensor's values, or on chance."""
+    """What runs next may depend on a tensor's values, on chance, or on earlier calls."""
 
 
 class _Unread(TorchFunctionMode):
@@ -127,11 +135,16 @@ class _Recorder(TorchDispatchMode):
         self._slot_of, self._slots, self._steps = WeakIdKeyDictionary(), 0, list[_Step]()
         self._noted(inputs)
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import it, which takes seconds
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        options = kwargs or {}
-        if not _is_predictable(op, args) or _slots_in(self._with_slots([*options.values()])):
+        arguments, options = self._with_slots(args), kwargs or {}
+        has_tensor_option = any(isinstance(each, Tensor) for each in pytree.tree_leaves(options))
+        if has_tensor_option or _writes_a_constant(op, arguments) or not _is_predictable(op, args):
             raise _Refused
-        arguments, results = self._with_slots(args), op(*args, **options)
+        results = op(*args, **options)
         varying = [place for place, each in enumerate(arguments) if _slots_in(each)]
         self._steps.append(_Step(op, arguments, varying, options, self._noted(_as_sequence(results)), []))
         return results
@@ -163,6 +176,13 @@ class _Recorder(TorchDispatchMode):
 
 def _slots_in(argument: Any) -> list[_Slot]:
     return [leaf for leaf in pytree.tree_leaves(argument) if type(leaf) is _Slot]
+
+
+def _writes_a_constant(op: Any, arguments: list[Any]) -> bool:
+    """As an observer does. Our norms may write to their statistics, but only in training."""
+    pairs = zip(op._schema.arguments, arguments, strict=False)
+    written = [given for declared, given in pairs if declared.alias_info and declared.alias_info.is_write]
+    return op.namespace == "aten" and any(isinstance(each, Tensor) for each in pytree.tree_leaves(written))
 
 
 def _is_predictable(op: Any, args: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
 from mabn_fast.adaptation.layers import ON_MAPS
 from mabn_fast.adaptation.logits import Task, tensors_in
@@ -138,7 +139,7 @@ class Served:
         """Of one pass. On a CPU, one of a kind that keeps coming is replayed. All sites are of one kind."""
         with self.borrowed() as subject:
             is_known = self._runs_known_code and not (subject.predict or is_watched(self.model))
-            if not (is_known and images.is_cpu and type(images) is Tensor and is_plain_eager()):
+            if has_torch_function((images,)) or not (is_known and images.is_cpu and is_plain_eager()):
                 return subject(images, change)
             named = change.tensors
 
@@ -197,10 +198,10 @@ class Served:
     @cached_property
     def _runs_known_code(self) -> bool:
         """Any other may keep a state, or write to its weights, which through `.data` leaves no trace."""
-        return all(
-            type(module).__module__.partition(".")[0] in _KNOWN_CODE and not is_watched(module)
-            for module in self.model.modules()
-        )
+        kinds = {type(module) for module in self.model.modules()}
+        homes = {getattr(code, "__module__", None) or "" for kind in kinds for code in (kind, kind.forward)}
+        is_known = all(home.partition(".")[0] in _KNOWN_CODE for home in homes)
+        return is_known and not any(map(is_watched, self.model.modules()))
 
     @cached_property
     def _has_only_norms_on_maps(self) -> bool:

@@ -1,5 +1,7 @@
 """A tape gives what its function does, bit for bit, and a function that it can't follow is left to run."""
 
+import subprocess
+import sys
 import weakref
 from collections import namedtuple
 
@@ -90,6 +92,37 @@ def test_another_shape_layout_dtype_or_key_is_another_call():
     assert calls_made(torch.sin, [x[:3], x.T, x.double()], under=shared) == 3
     assert calls_made(torch.cos, [x], "other", shared) == 1
     assert calls_made(torch.sin, [x], under=shared) == 0
+
+
+def test_calls_that_warm_up_on_zeros_hide_no_constant():
+    inputs = [*torch.zeros(CALLS, 4, 3), torch.randn(4, 3)]
+    assert calls_made(LEFT["a way around the operators"], inputs) == CALLS + 2
+
+
+def test_recording_leaves_a_state_as_it_was():
+    shared, seen = Tapes(), torch.zeros(())
+    for _ in range(CALLS):
+        shared.run(None, lambda x: x * seen.add_(1), torch.ones(2))
+    assert seen == CALLS
+
+
+def test_one_recording_at_a_time():
+    shared, inputs = Tapes(), torch.randn(CALLS, 3)
+    with tapes._RECORDING:
+        assert calls_made(torch.sin, inputs, under=shared) == CALLS
+    assert calls_made(torch.sin, inputs, under=shared) == 2
+
+
+def test_recording_imports_no_compiler():
+    script = """
+import sys, torch
+from mabn_fast.engine.tapes import Tapes
+shared, calls = Tapes(), []
+for x in torch.randn(40, 3):
+    shared.run(None, lambda x: calls.append(x) or x.sin(), x)
+print(len(calls), "torch._dynamo" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{PATIENCE} False\n"
 
 
 def test_a_large_input_waits_longer():

@@ -63,23 +63,55 @@ def test_threads_share_a_tape_and_a_pickle_has_none(replays):
     size = len(pickle.dumps(adapter))
     with ThreadPoolExecutor(3) as pool:
         assert_close([*pool.map(adapter.outputs, batches)], [*map(model, batches)], rtol=1e-3, atol=1e-3)
-    assert replays.call_count and len(stored := pickle.dumps(adapter)) == size
+    adapter.outputs(batches[0])
+    assert replays.call_count > 1 and len(stored := pickle.dumps(adapter)) == size
     assert torch.equal(pickle.loads(stored).outputs(batches[0]), adapter.outputs(batches[0]))
 
 
-class Counting(nn.Conv2d):
-    calls = 0
+CALLS = []
 
+
+def counted(x):
+    CALLS.append(x)
+    return x.sin()
+
+
+class Counting(nn.Module):
     def forward(self, x):
-        Counting.calls += 1
-        return super().forward(x)
+        return counted(x)
 
 
-def test_a_users_own_code_always_runs(replays):
-    adapter, before = Adapter(Counting(3, 2, 1)), Counting.calls
+def as_a_graph(_):
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(counted, (graph.placeholder("x"),)))
+    return torch.fx.GraphModule({}, graph)
+
+
+def patched(monkeypatch):
+    monkeypatch.setattr(nn.Tanh, "forward", Counting.forward)
+    return nn.Tanh()
+
+
+@pytest.mark.parametrize("last", [lambda _: Counting(), as_a_graph, patched])
+def test_a_users_own_code_always_runs(replays, monkeypatch, last):
+    adapter = Adapter(nn.Sequential(nn.Conv2d(3, 2, 1), last(monkeypatch)))
+    CALLS.clear()
     for x in images(6):
         adapter.outputs(x)
-    assert Counting.calls == before + 6 and not replays.called
+    assert len(CALLS) == 6 and not replays.called
+
+
+def test_a_callers_mode_counts_while_it_lasts(replays):
+    class Silencing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            return 0 * result if function is torch.tanh else result
+
+    adapter, x = Adapter(nn.Sequential(nn.Conv2d(3, 2, 1), nn.Tanh())), images(1)
+    for _ in range(2):
+        with Silencing():
+            assert not any(adapter.outputs(x).any() for _ in range(3))
+        assert all(adapter.outputs(x).any() for _ in range(3)) and replays.called
 
 
 def test_a_global_hook_that_comes_later_is_called(replays):
