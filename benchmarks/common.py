@@ -15,6 +15,8 @@ import torch
 import torchvision
 from PIL import Image
 
+from mabn_fast.adaptation.subject import Subject
+
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
 PRETRAINED = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -88,9 +90,12 @@ def _photos():
 
 
 def replaying(adapter, x):
-    """As it is after many calls like this one."""
+    """As it is after many calls like this one. On a CPU, it then runs none of the model's Python."""
     with mock.patch.multiple("mabn_fast.engine.tapes", _FEWEST_CALLS=2, _VALUES_A_CALL=2**62):
         adapter.outputs(x), adapter.outputs(x)
+    with mock.patch.object(Subject, "__call__", autospec=True, side_effect=Subject.__call__) as ordinary:
+        adapter.outputs(x)
+    assert ordinary.called != x.is_cpu, "its tape was refused"
     return adapter
 
 

@@ -1,7 +1,7 @@
 """The CPU's counterpart of a CUDA graph: a pass's operators, replayed without the Python that chose them.
 
 Each layer's data pushes the interpreter out of the cache, so that Python takes a tenth of a large model's
-time, and a third of a small one's.
+time, and a fifth of a small one's.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -32,6 +32,9 @@ class Tapes:
 
     def __init__(self) -> None:
         self._calls = lru_cache(_KEPT)(lambda _: _Calls())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tapes, ()  # a copy starts empty
 
     def run(self, key: Hashable, function: Callable[..., Any], *inputs: Tensor) -> Any:
         """`function(*inputs)`, bit for bit, with no gradient. It must leave its inputs as they are."""
@@ -141,8 +144,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments, options = self._with_slots(args), kwargs or {}
-        has_tensor_option = any(isinstance(each, Tensor) for each in pytree.tree_leaves(options))
-        if has_tensor_option or _writes_a_constant(op, arguments) or not _is_predictable(op, args):
+        if _holds_a_tensor(options) or _writes_a_constant(op, arguments) or not _is_predictable(op, args):
             raise _Refused
         results = op(*args, **options)
         varying = [place for place, each in enumerate(arguments) if _slots_in(each)]
@@ -178,11 +180,15 @@ def _slots_in(argument: Any) -> list[_Slot]:
     return [leaf for leaf in pytree.tree_leaves(argument) if type(leaf) is _Slot]
 
 
+def _holds_a_tensor(argument: Any) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(argument))
+
+
 def _writes_a_constant(op: Any, arguments: list[Any]) -> bool:
     """As an observer does. Our norms may write to their statistics, but only in training."""
     pairs = zip(op._schema.arguments, arguments, strict=False)
     written = [given for declared, given in pairs if declared.alias_info and declared.alias_info.is_write]
-    return op.namespace == "aten" and any(isinstance(each, Tensor) for each in pytree.tree_leaves(written))
+    return op.namespace == "aten" and _holds_a_tensor(written)
 
 
 def _is_predictable(op: Any, args: Any) -> bool:

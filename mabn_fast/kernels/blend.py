@@ -15,16 +15,7 @@ from mabn_fast.kernels.interface import MaybeTensor
 TINY = 1e-12  # in place of a zero that would make a gradient NaN
 FINDINGS, RANK = 8, 16  # the kernel takes no higher rank
 
-Operator = Callable[..., None]
-SCHEMA = (  # with `pulls`, it is the backward pass
-    "(Tensor mean, Tensor var, Tensor origin, Tensor variance, Tensor? between, Tensor? distinct, "
-    "Tensor? before, Tensor? ends, Tensor? gamma, Tensor? beta, Tensor? centre, Tensor? centre_var, "
-    "Tensor? down, "
-    "Tensor? up, Tensor? coefficients, Tensor? log_threshold, int seen, float eps, float depth, float pace, "
-    "float heed, Tensor(a!) moments, Tensor(b!) summary, Tensor(c!)? new_gamma, Tensor(d!)? new_beta, "
-    "int positions=1, Tensor? d_moments=None, Tensor? d_gamma=None, Tensor? d_beta=None, "
-    "Tensor(e!)? scratch=None, Tensor(f!)? pulls=None, Tensor(g!)? d_learned=None) -> ()"
-)
+Operator = Callable[..., None]  # compiled.py declares it
 
 
 class Site(NamedTuple):

@@ -1,8 +1,7 @@
 """The host side that all compiled back ends share: schemas, layouts and allocation.
 
-A compiled back end is four operators and the blend, which fill the outputs they are given.
-csrc/common/problem.h states their conventions.
-Being operators, they are seen by torch.compile and by graph recorders.
+A compiled back end is five operators that fill the outputs they are given; csrc/common/problem.h
+states their conventions. Being operators, they are seen by torch.compile and by graph recorders.
 """
 
 import math
@@ -15,7 +14,6 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.dlpack import to_dlpack
 
 from mabn_fast.kernels.activations import GATED, Activation, operands
-from mabn_fast.kernels.blend import SCHEMA as BLEND_SCHEMA
 from mabn_fast.kernels.convolution import Kernels, Stock, Use
 from mabn_fast.kernels.interface import Derivative, MaybeTensor, Normaliser, Problem, Running, table_dtype
 
@@ -32,6 +30,14 @@ _SCHEMAS = {
     "Tensor(a!)? d_dy, Tensor(b!)? d_x, Tensor(c!)? d_residual, Tensor(d!)? d_weight, Tensor(e!)? d_bias",
     "statistics": f"Tensor x, {_PROBLEM}, float momentum, Tensor(a!) mean, Tensor(b!) var, "
     "Tensor(c!) share, Tensor(d!)? running_mean, Tensor(e!)? running_var, Tensor(f!)? batches",
+    # blend.py says what its tensors are. With `pulls`, it is the backward pass.
+    "blend": "Tensor mean, Tensor var, Tensor origin, Tensor variance, Tensor? between, Tensor? distinct, "
+    "Tensor? before, Tensor? ends, Tensor? gamma, Tensor? beta, Tensor? centre, Tensor? centre_var, "
+    "Tensor? down, Tensor? up, Tensor? coefficients, Tensor? log_threshold, "
+    "int seen, float eps, float depth, float pace, float heed, "
+    "Tensor(a!) moments, Tensor(b!) summary, Tensor(c!)? new_gamma, Tensor(d!)? new_beta, "
+    "int positions=1, Tensor? d_moments=None, Tensor? d_gamma=None, Tensor? d_beta=None, "
+    "Tensor(e!)? scratch=None, Tensor(f!)? pulls=None, Tensor(g!)? d_learned=None",
 }
 _LARGE_BYTES, _PAGE_BYTES = 1 << 20, 4096
 
@@ -94,10 +100,8 @@ class Compiled:
         for operator, arguments in _SCHEMAS.items():
             self.library.define(f"{operator}({arguments}) -> ()", tags=[torch.Tag.needs_exact_strides])
             self.library.impl(operator, lambda *_: None, "Meta")
-        self.library.define(f"blend{BLEND_SCHEMA}")
-        declared = getattr(torch.ops, namespace)
-        self.operators = {name: getattr(declared, name).default for name in _SCHEMAS}
-        self.blend: Callable[..., None] | None = declared.blend.default
+        self.operators = {name: getattr(getattr(torch.ops, namespace), name).default for name in _SCHEMAS}
+        self.blend: Callable[..., None] | None = self.operators["blend"]
 
     def forward(
         self,

@@ -56,13 +56,8 @@ class Found:
     strips: dict[int, Strips] = field(default_factory=dict)  # which they share, by a parameter's place
     tapes: Tapes = field(default_factory=Tapes)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Found, (
-            self.gives_probabilities,
-            self.sees_neighbours,
-            self.keeps_rows,
-            self.sees_a_batch_once,
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"latest": (), "idle": [], "strips": {}}
 
 
 @dataclass(frozen=True)
@@ -138,6 +133,7 @@ class Served:
     def outputs(self, images: Tensor, change: Change) -> Any:
         """Of one pass. On a CPU, one of a kind that keeps coming is replayed. All sites are of one kind."""
         with self.borrowed() as subject:
+            # A global hook may have come since the code was looked at.
             is_known = self._runs_known_code and not (subject.predict or is_watched(self.model))
             if has_torch_function((images,)) or not (is_known and images.is_cpu and is_plain_eager()):
                 return subject(images, change)

@@ -61,7 +61,9 @@ class EmulatedCuda(RemoteBackend):
         (rows, channels), domains = given["mean"].shape, given["summary"].numel() // 2
         images = rows // domains if given["ends"] is None else rows
         sizes = domains, images, channels, 0 if given["up"] is None else len(given["up"])
-        header = struct.pack("7q4dq", len(self.operators), given["mean"].itemsize == 8, *sizes, *numbers)
+        header = struct.pack(
+            "7q4dq", list(self.operators).index("blend"), given["mean"].itemsize == 8, *sizes, *numbers
+        )
         self._ask(header, [value for value in given.values() if not isinstance(value, int | float)])
 
     def _ask(self, header, tensors):

@@ -17,7 +17,7 @@ class RemoteBackend(Compiled):
 
     def __init__(self, name):
         super().__init__(name, f"{name}{next(_serial)}")
-        for name, operator in (self.operators | {"blend": self.blend}).items():
+        for name, operator in self.operators.items():
             self.library.impl(name, partial(self._call, name, operator._schema.arguments), "CPU")
 
     def _call(self, name, schema, *values):

@@ -44,7 +44,7 @@ def _run(operator, message, as_if_large):
     geometry.cut.cache_clear()
     with mock.patch.object(geometry, "ENOUGH_PROGRAMS", 1 if as_if_large else geometry.ENOUGH_PROGRAMS):
         try:
-            (backend.operators | {"blend": backend.blend})[operator](*arguments.values())
+            backend.operators[operator](*arguments.values())
         except Exception as error:  # Triton's own errors don't survive pickling
             raise RuntimeError(repr(error)) from error
     return pickle.dumps(arguments)

@@ -30,7 +30,7 @@ def _register() -> Compiled:
     from mabn_fast.kernels.triton import operators
 
     backend = Compiled("triton", "triton")
-    for name in *backend.operators, "blend":
+    for name in backend.operators:
         for device in ("CUDA", "CPU") if is_interpreted() else ("CUDA",):
             backend.library.impl(name, getattr(operators, name), device)
     return backend
