@@ -3,6 +3,7 @@
 // Each result comes from one thread in a fixed order, so the number of threads changes nothing.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "../common/problem.h"
@@ -45,6 +46,24 @@ struct Axis {
   int64_t taps, stride, padding;
 };
 
+// Some channels of some pixels of one image. Only channels last may have a step.
+struct Patch {
+  int64_t image, pixel, pixels, step, channel, channels;
+};
+
+// Tensors in y's layout that a kernel should fetch as it multiplies, or null.
+using Touched = std::array<const void*, 3>;
+
+constexpr int64_t kSinkChannels = 16;  // whole vectors, and whole cache lines
+
+// Takes a kernel's sums in place of y. Shares are as in moments.h, and a strided transpose opens several rounds.
+struct Sink {
+  virtual void open(int64_t shares) = 0;
+  virtual void take(const void* rows, int64_t row_stride, const Patch& patch, int64_t share) = 0;
+  virtual void close() = 0;
+  Touched touched;
+};
+
 // What a kernel does to its sums as it writes them, so that batch norm needs no pass of its own:
 //
 //   y = activation(weight[d] * (sum + offset - mean[d]) / sqrt(var[d] + eps) + bias[d] + residual)
@@ -59,6 +78,7 @@ struct Finish {
   void* sums;     // For a backward pass, and only channels last: sum + offset,
   uint8_t* mask;  // and the activation's bits as in problem.h
   void* moments;  // [2, images, channels]: the mean and the biased variance of sum + offset
+  Sink* sink;     // in place of all that
 };
 
 // Whatever lies outside x counts as zero.

@@ -1,10 +1,8 @@
 // Registers the kernels of convolution.h. Their schemas are in mabn_fast/kernels/convolution.py.
+#include "convolution_binding.h"
+
 #include <torch/csrc/stable/ops.h>
 
-#include <vector>
-
-#include "../common/unpack.h"
-#include "convolution.h"
 #include "kernels.h"
 
 namespace mabn::cpu {
@@ -84,36 +82,48 @@ Weight packed(const Tensor& weight, const Tensor& strips) {
   return {strips.data_ptr(), 1, kStrip<A>, row, column, size[2] * row};
 }
 
+// With nothing to finish.
+Convolution convolution_of(Algorithm kind, const Tensor& x, const Tensor& weight, const Images& to, const Geometry& g,
+                           bool transposed) {
+  const Images from = images_of(x);
+  const int outputs = transposed && kind != Depthwise, inputs = 1 - outputs;  // the weight's axes
+  STD_TORCH_CHECK(weight.dim() == 4 && weight.size(2) == g.down.taps && weight.size(3) == g.across.taps &&
+                      (kind == Depthwise ? weight.size(0) == from.channels && weight.size(1) == 1
+                                         : weight.size(inputs) == from.channels),
+                  "expected a weight for these channels and taps");
+  STD_TORCH_CHECK(to.count == from.count && to.channels == weight.size(outputs),
+                  "expected a result for this batch and weight");
+  const Weight w{weight.data_ptr(), weight.stride(outputs), weight.stride(inputs), weight.stride(2), weight.stride(3)};
+  return {is_double(x, weight), transposed, from, to, w, g.down, g.across, {}};
+}
+
+void launch(Algorithm kind, const Convolution& job, const Geometry& g) {
+  if (kind == Direct) check_direct(job), run_direct(job);
+  if (kind == Depthwise) run_depthwise(job);
+  if (kind == Winograd) check_winograd(job.x, job.y, g), run_winograd(job, g.tile);
+}
+
 template <Algorithm Kind>
 void convolve(Tensor x, Tensor weight, Tensor y, Sizes geometry, bool transposed, MaybeTensor offset,
               MaybeTensor strips, MaybeTensor moments, MaybeTensor mean, MaybeTensor var, MaybeTensor gamma,
               MaybeTensor beta, MaybeTensor domain, int64_t domains, double eps, MaybeTensor residual,
               int64_t activation, double slope, MaybeTensor sums, MaybeTensor mask) {
   const Geometry g(geometry);
-  const Images from = images_of(x), to = images_of(y);
-  const int outputs = transposed && Kind != Depthwise, inputs = 1 - outputs;  // the weight's axes
-  STD_TORCH_CHECK(weight.dim() == 4 && weight.size(2) == g.down.taps && weight.size(3) == g.across.taps &&
-                      (Kind == Depthwise ? weight.size(0) == from.channels && weight.size(1) == 1
-                                         : weight.size(inputs) == from.channels),
-                  "expected a weight for these channels and taps");
-  STD_TORCH_CHECK(to.count == from.count && to.channels == weight.size(outputs) && y.scalar_type() == x.scalar_type(),
-                  "expected a result for this batch and weight");
+  const Images to = images_of(y);
+  Convolution job = convolution_of(Kind, x, weight, to, g, transposed);
+  STD_TORCH_CHECK(y.scalar_type() == x.scalar_type(), "expected a result for this batch and weight");
   STD_TORCH_CHECK(to.channels_last || !(sums || mask), "what a backward pass needs is written only channels last");
   STD_TORCH_CHECK(!(transposed && moments) && !(strips && (transposed || Kind != Direct)),
                   "a gradient has no moments, and only a direct forward pass has strips");
   const Unpacker in(y, domain, domains, to.channels_last);
-  const Finish finish{.offset = in.table(offset), .norm = {in.table(mean), in.table(var), in.table(gamma), eps},
-                      .bias = in.table(beta), .domain = in.problem.domain, .domains = domains,
-                      .residual = in.activation(residual), .activation = unpack_activation(activation, slope),
-                      .sums = in.activation(sums), .mask = in.mask(mask),
-                      .moments = in.values(moments, 2 * to.count * to.channels)};
+  job.finish = {.offset = in.table(offset), .norm = {in.table(mean), in.table(var), in.table(gamma), eps},
+                .bias = in.table(beta), .domain = in.problem.domain, .domains = domains,
+                .residual = in.activation(residual), .activation = unpack_activation(activation, slope),
+                .sums = in.activation(sums), .mask = in.mask(mask),
+                .moments = in.values(moments, 2 * to.count * to.channels)};
   check_domains(in.problem);
-  const Weight w{weight.data_ptr(), weight.stride(outputs), weight.stride(inputs), weight.stride(2), weight.stride(3)};
-  Convolution job{is_double(x, weight), transposed, from, to, w, g.down, g.across, finish};
   if (strips) job.weight = (job.is_double ? packed<double> : packed<float>)(weight, *strips);
-  if (Kind == Direct) check_direct(job), run_direct(job);
-  if (Kind == Depthwise) run_depthwise(job);
-  if (Kind == Winograd) check_winograd(from, to, g), run_winograd(job, g.tile);
+  launch(Kind, job, g);
 }
 
 // Shares of the weight's gradient: [shares, outputs, rows, columns, inputs],
@@ -144,6 +154,19 @@ Tensor move_channels(Tensor x) {
 }
 
 }  // namespace
+
+void convolve_into(Sink& sink, const Tensor& x, const Tensor& weight, const Tensor& y, int64_t algorithm,
+                   const Sizes& geometry, bool transposed) {
+  STD_TORCH_CHECK(algorithm >= Direct && algorithm <= Winograd, "unknown algorithm");
+  STD_TORCH_CHECK(y.dim() == 4 && y.numel() > 0 && y.size(1) % kSinkChannels == 0 && y.scalar_type() == x.scalar_type(),
+                  "expected a result of this dtype, with channels in multiples of ", kSinkChannels);
+  const Geometry g(geometry);
+  const Images to{nullptr, y.size(0), y.size(1), y.size(2), y.size(3), true};
+  Convolution job = convolution_of(Algorithm(algorithm), x, weight, to, g, transposed);
+  job.finish.sink = &sink;
+  launch(Algorithm(algorithm), job, g);
+}
+
 }  // namespace mabn::cpu
 
 // The extra level of macro expands `space` before torch turns it into a string.

@@ -161,6 +161,7 @@ void launch(const Convolution& job) {
   const int64_t period = job.transposed ? job.across.stride : 1, advance = job.transposed ? 1 : job.across.stride;
   // Planes are written in long runs, and channels last while the sums are in the first cache.
   const int64_t lines = y.channels_last ? 1 : divide_up(y.height, division.bands);
+  const A* target = y.channels_last && !writer.streams ? static_cast<const A*>(y.data) : nullptr;
   division.for_each(down, [&] {
     return [&, rows = Buffer<A>(lines * y.width * row_stride),
             taps = std::vector<std::pair<const A*, const A*>>(job.down.taps * job.across.taps)](
@@ -183,9 +184,9 @@ void launch(const Convolution& job) {
                                 filters.data() + (r.tap * job.across.taps + c.tap) * filter_stride + piece.channel};
             const auto add = count == 6 ? add_taps<A, 6> : count == 3 ? add_taps<A, 3> : add_taps<A, 1>;
             A* sums = rows.data() + ((row - piece.top) % lines * y.width + column) * row_stride;
-            const A* target = static_cast<A*>(y.data) + y.offset(piece.image, row * y.width + column, piece.channel);
+            const int64_t at = y.offset(piece.image, row * y.width + column, piece.channel);
             add({taps.data(), used}, advance * band.stride, piece.channels, sums, period * row_stride,
-                y.channels_last && !writer.streams ? target : nullptr, period * y.channels);
+                target ? target + at : nullptr, period * y.channels);
           }
         if (const int64_t held = (row - piece.top) % lines + 1; held == lines || row + 1 == piece.bottom)
           writer.write(rows.data(), row_stride,

@@ -168,11 +168,8 @@ class Worker {
         continue;
       }
       const A** written = chunk.written;
-      const auto fetch = [&](const void* data) {
+      for (const void* data : p.writer.touched)
         if (data) *written++ = static_cast<const A*>(data) + job.y.offset(0, 0, output);
-      };
-      fetch(job.finish.residual);
-      if (!p.writer.streams) fetch(job.y.data), fetch(job.finish.sums);
       const int64_t batch = job.y.channels_last ? kBatchPixels : kBatchOfPlanes;
       for (int64_t begin = 0; begin < pixels_; begin += batch) {
         const int64_t end = std::min(begin + batch, pixels_);

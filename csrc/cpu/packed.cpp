@@ -1,18 +1,23 @@
 // The backward passes of a frozen norm and its ReLU, for a meta-gradient. Symbols are as in kernels.cpp.
 //
 // The later passes read x and g only where the mask is on, so the first one packs those values together.
+// Each may run the convolution that gives its incoming gradient, which then never reaches memory.
 // The schemas are in mabn_fast/kernels/packed.py.
 #include <array>
 #include <bit>
+#include <utility>
 
 #include "../common/formulas.h"
-#include "../common/unpack.h"
 #include "coefficients.h"
-#include "sweep.h"
+#include "convolution_binding.h"
+#include "patch_sweep.h"
 
 namespace mabn::cpu {
 namespace {
 
+using Sizes = std::vector<int64_t>;
+
+constexpr int64_t kBandLines = 512;
 constexpr int64_t kSlack = 16;  // values past the last, since vectors are read whole
 
 // For 8 bits: the lanes that are on, or for each lane how many before it are.
@@ -58,7 +63,7 @@ struct Run {
 
   template <bool ChannelsLast>
   MABN_INLINE Run(const Site<A, A, N, K, ChannelsLast>& at, const Packed& packed) {
-    const int64_t bit = 8 * at.mask_start + at.column;
+    const uint64_t bit = 8 * at.mask_start + at.column;
     std::memcpy(&bits, packed.mask + bit / 8, at.kMaskBytes);
     bits >>= bit % 8;
     const uint64_t earlier = load_raw<uint64_t>(packed.mask + bit / 64 * 8) & ((uint64_t{1} << bit % 64) - 1);
@@ -75,58 +80,99 @@ struct Run {
     });
   }
 
-  // By way of the stack: a whole vector could reach into another thread's values.
+  // A whole vector could reach into another thread's values.
   MABN_INLINE void write(void* packed, Values values) const {
-    A kept[N * K], *end = kept, *to = static_cast<A*>(packed) + start;
-    unrolled<K>([&](int k) MABN_ALWAYS {
-      store_raw(end, reordered<true, N>(values.parts[k], own(k)), false);
-      end += std::popcount(own(k));
-    });
+    A* to = static_cast<A*>(packed) + start;
     __builtin_prefetch(to + 512, 1), __builtin_prefetch(to + 528, 1);
-    std::copy(kept, end, to);
+    if constexpr (kVectorBytes == 64 && N == kLanes<A>) {
+      unrolled<K>([&](int k) MABN_ALWAYS {
+        store_first(to, reordered<true, N>(values.parts[k], own(k)), std::popcount(own(k)));
+        to += std::popcount(own(k));
+      });
+    } else {
+      A kept[N * K], *end = kept;
+      unrolled<K>([&](int k) MABN_ALWAYS {
+        store_raw(end, reordered<true, N>(values.parts[k], own(k)), false);
+        end += std::popcount(own(k));
+      });
+      std::copy(kept, end, to);
+    }
   }
 
  private:
   MABN_INLINE uint32_t own(int k) const { return bits >> k * N & ((1u << N) - 1); }
 };
 
-// dx = weight * s * g, dresidual = g, and the two sums. Given x, it packs. Without, it reads what was packed
-// and adds p * s * that g to dx: the double backward's d_x, which so needs no memory and no addition.
+// Runs a convolution into a sink. Empty if there is none.
+using Source = std::function<void(Sink&)>;
+
+// Runs body(site, the source's values there, or zeros), and returns the sums of its Terms.
 template <class A>
-void compute(const Backward& job, const Packed packed) {
+std::vector<double> sweep_from(const Source& source, const Problem& problem, Pair read, Pair written,
+                               const auto& body) {
+  if (!source)
+    return sweep<A, A>(problem, true, on_cache_lines(written[0], written[1]),
+                       [=] BODY(at) { return body(at, typename decltype(at)::Values{}); });
+  PatchSweep<A, std::decay_t<decltype(body)>> sink(problem, read, written, body);
+  source(sink);
+  return std::move(sink.totals);
+}
+
+enum class Pass { Only, First, Second };
+
+// dx = weight * s * g, dresidual = g, and the two sums. The first of two passes packs. The second reads what was
+// packed, and adds p * s * that g to dx: the double backward's d_x, which so needs no memory and no addition.
+template <class A, Pass Which>
+void compute(const Backward& job, const Packed packed, const Source& source) {
   const Coefficients<A> k(job.problem, job.norm, {}, job.p, {});
   const A *mean = k.mean, *scale = k.scale, *slope = k.slope;
-  const auto totals = sweep<A, A>(job.problem, true, on_cache_lines(job.dx, job.dresidual), [=] BODY(at) {
-    const Run run(at, packed);
-    auto g = at.read(job.dy);
+  const auto body = [=](const auto at, auto g) MABN_ALWAYS {
+    g = g + at.read(job.dy);
     at.mask(job.derivative, g);
-    const auto centred = job.x ? at.read(job.x) - at.coefficient(mean) : run.read(packed.centred);
-    if (job.x) run.write(packed.centred, centred), run.write(packed.g, g);
-    const auto dx = g * at.coefficient(scale);
-    if (job.dx) at.write(job.dx, job.x ? dx : dx + run.read(packed.g) * at.coefficient(slope));
+    auto dx = g * at.coefficient(scale), centred = g;
+    if constexpr (Which == Pass::Second) {
+      const Run run(at, packed);
+      centred = run.read(packed.centred), dx = dx + run.read(packed.g) * at.coefficient(slope);
+    } else {
+      centred = at.read(job.x) - at.coefficient(mean);
+    }
+    if constexpr (Which == Pass::First) {
+      const Run run(at, packed);
+      run.write(packed.centred, centred), run.write(packed.g, g);
+    }
+    if (job.dx) at.write(job.dx, dx);
     if (job.dresidual) at.write(job.dresidual, g);
     return Terms<decltype(g)>{g * centred, g};
-  });
+  };
+  const auto totals = sweep_from<A>(source, job.problem, {job.dy, job.x}, {job.dx, job.dresidual}, body);
   for_each_total(job.problem, totals, [&](int64_t i, double weighted, double plain) {
     static_cast<A*>(job.dweight)[i] = weighted * k.s[i];
     static_cast<A*>(job.dbias)[i] = plain;
   });
 }
 
+template <class A>
+void compute(const Backward& job, const Packed packed, const Source& source) {
+  if (!packed.g) compute<A, Pass::Only>(job, packed, source);
+  else if (job.x) compute<A, Pass::First>(job, packed, source);
+  else compute<A, Pass::Second>(job, packed, source);
+}
+
 // d_dy = m * (weight * s * u + v + p * h + q);  d_weight = sum(s * g * u).
 template <class A>
-void compute(const DoubleBackward& job, const Packed packed) {
+void compute(const DoubleBackward& job, const Packed packed, const Source& source) {
   const Coefficients<A> k(job.problem, job.norm, {}, job.p, job.q);
   const A *scale = k.scale, *slope = k.slope, *q = k.shift;
-  const auto totals = sweep<A, A>(job.problem, true, on_cache_lines(job.d_dy), [=] BODY(at) {
+  const auto body = [=](const auto at, auto u) MABN_ALWAYS {
     const Run run(at, packed);
-    const auto u = at.read(job.u), centred = run.read(packed.centred);
+    const auto centred = run.read(packed.centred);
+    u = u + at.read(job.u);
     auto t = pulled_back(u, at.coefficient(scale), centred, at.coefficient(slope), at.coefficient(q)) + at.read(job.v);
     at.mask(job.derivative, t);
     at.write(job.d_dy, t);
     return Terms<decltype(t)>{run.read(packed.g) * u, {}};
-  });
-  for_each_total(job.problem, totals,
+  };
+  for_each_total(job.problem, sweep_from<A>(source, job.problem, {job.u, job.v}, {job.d_dy}, body),
                  [&](int64_t i, double weighted, double) { static_cast<A*>(job.d_weight)[i] = weighted * k.s[i]; });
 }
 
@@ -135,44 +181,61 @@ std::vector<int64_t> find_starts(const Tensor& mask) {
   STD_TORCH_CHECK(mask.scalar_type() == ScalarType::Byte && mask.is_contiguous() && mask.numel() % 8 == 0,
                   "expected a mask of whole 8-byte words");
   const uint8_t* bytes = static_cast<const uint8_t*>(mask.data_ptr());
-  std::vector<int64_t> starts(mask.numel() / 8 + 1);
-  for (size_t i = 0; i + 1 < starts.size(); ++i)
-    starts[i + 1] = starts[i] + std::popcount(load_raw<uint64_t>(bytes + 8 * i));
+  const int64_t words = mask.numel() / 8, columns = mask.size(-1) % 8 ? 1 : mask.size(-1) / 8;
+  std::vector<int64_t> starts(words + 1);
+  int64_t total = 0;
+  for (int64_t first = 0; first < words; first += kBandLines * columns)
+    for (int64_t column = 0, end = std::min(first + kBandLines * columns, words); column < columns; ++column)
+      for (int64_t i = first + column; i < end; i += columns)
+        starts[i] = std::exchange(total, total + std::popcount(load_raw<uint64_t>(bytes + 8 * i)));
+  starts[words] = total;
   return starts;
 }
 
 int64_t packed_size(Tensor mask) { return find_starts(mask).back() + kSlack; }
 
+// The operators' last arguments. `like` has the shape of the layer's activations.
+Source source_of(const Tensor& like, const MaybeTensor& images, const MaybeTensor& filters, int64_t algorithm,
+                 const Sizes& geometry, bool transposed) {
+  STD_TORCH_CHECK(!images == !filters, "a convolution needs images and filters");
+  if (!images) return {};
+  return [=](Sink& sink) { convolve_into(sink, *images, *filters, like, algorithm, geometry, transposed); };
+}
+
 template <class Job>
-void run(const Job& job, const Unpacker& in, const Tensor& centred, const Tensor& g, const Tensor& mask) {
-  const std::vector<int64_t> starts = find_starts(mask);
+void run(const Job& job, const Unpacker& in, const MaybeTensor& centred, const MaybeTensor& g, const Tensor& mask,
+         const Source& source) {
+  const std::vector<int64_t> starts = g ? find_starts(mask) : std::vector<int64_t>(1);
   const int64_t size = starts.back() + kSlack;
   const Packed packed{in.values(centred, size), in.values(g, size), in.mask(mask), starts.data()};
   check_domains(in.problem);
   STD_TORCH_CHECK(in.problem.dtype == Dtype::Float32 || in.problem.dtype == Dtype::Float64, "expected fp32 or fp64");
-  in.problem.dtype == Dtype::Float32 ? compute<float>(job, packed) : compute<double>(job, packed);
+  in.problem.dtype == Dtype::Float32 ? compute<float>(job, packed, source) : compute<double>(job, packed, source);
 }
 
-void packed_backward(Tensor centred, Tensor g, Tensor mask, Tensor mean, Tensor var, Tensor weight,
-                     double eps, MaybeTensor domain, int64_t domains, Tensor dy, MaybeTensor x, MaybeTensor p,
-                     MaybeTensor dx, MaybeTensor dresidual, Tensor dweight, Tensor dbias) {
-  const Unpacker in(dy, domain, domains, true);
+void packed_backward(Tensor like, MaybeTensor centred, MaybeTensor g, Tensor mask, Tensor mean, Tensor var,
+                     Tensor weight, double eps, MaybeTensor domain, int64_t domains, MaybeTensor dy, MaybeTensor x,
+                     MaybeTensor p, MaybeTensor dx, MaybeTensor dresidual, Tensor dweight, Tensor dbias,
+                     MaybeTensor images, MaybeTensor filters, int64_t algorithm, Sizes geometry) {
+  STD_TORCH_CHECK(!centred == !g && (x || g), "expected x, or what was packed");
+  const Unpacker in(like, domain, domains, true);
   run(Backward{.problem = in.problem, .norm = {in.table(mean), in.table(var), in.table(weight), eps}, .p = in.table(p),
                .dy = in.activation(dy), .x = in.activation(x), .derivative = {{Activation::Relu}, in.mask(mask)},
                .dx = in.activation(dx), .dresidual = in.activation(dresidual), .dweight = in.sums(dweight),
                .dbias = in.sums(dbias)},
-      in, centred, g, mask);
+      in, centred, g, mask, source_of(like, images, filters, algorithm, geometry, true));
 }
 
-void packed_double_backward(Tensor centred, Tensor g, Tensor mask, Tensor mean, Tensor var,
-                            Tensor weight, double eps, MaybeTensor domain, int64_t domains, MaybeTensor u,
-                            MaybeTensor v, MaybeTensor p, MaybeTensor q, Tensor d_dy, Tensor d_weight) {
+void packed_double_backward(Tensor centred, Tensor g, Tensor mask, Tensor mean, Tensor var, Tensor weight, double eps,
+                            MaybeTensor domain, int64_t domains, MaybeTensor u, MaybeTensor v, MaybeTensor p,
+                            MaybeTensor q, Tensor d_dy, Tensor d_weight, MaybeTensor images, MaybeTensor filters,
+                            int64_t algorithm, Sizes geometry) {
   const Unpacker in(d_dy, domain, domains, true);
   run(DoubleBackward{.problem = in.problem, .norm = {in.table(mean), in.table(var), in.table(weight), eps},
                      .p = in.table(p), .q = in.table(q), .u = in.activation(u), .v = in.activation(v),
                      .derivative = {{Activation::Relu}, in.mask(mask)}, .d_dy = in.activation(d_dy),
                      .d_weight = in.sums(d_weight)},
-      in, centred, g, mask);
+      in, centred, g, mask, source_of(d_dy, images, filters, algorithm, geometry, false));
 }
 
 }  // namespace

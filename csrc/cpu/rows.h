@@ -8,11 +8,6 @@
 
 namespace mabn::cpu {
 
-// Some channels of some pixels of one image. Only channels last may have a step.
-struct Patch {
-  int64_t image, pixel, pixels, step, channel, channels;
-};
-
 // The first `count` lanes, or all of them. The rest are zero, and their memory isn't touched.
 template <class A>
 MABN_INLINE Lanes<A> load_first(const A* from, int64_t count) {

@@ -22,6 +22,11 @@ struct Bundle {
   MABN_INLINE Bundle operator-(Bundle b) const { return of([&](int k) MABN_ALWAYS { return parts[k] - b.parts[k]; }); }
   MABN_INLINE Bundle operator*(Bundle b) const { return of([&](int k) MABN_ALWAYS { return parts[k] * b.parts[k]; }); }
 
+  MABN_INLINE void add_to(auto* sums) const {
+    constexpr int N = sizeof(V) / sizeof *sums;
+    unrolled<K>([&](int k) MABN_ALWAYS { store_raw(sums + k * N, load_raw<V>(sums + k * N) + parts[k], false); });
+  }
+
   MABN_INLINE auto total() const {
     V sum = parts[0];
     for (int k = 1; k < K; ++k) sum += parts[k];

@@ -62,17 +62,12 @@ void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, co
       return body(
           At{line * length, line * problem.mask_bytes_per_line(), column, tile.domain * channels + channel, stream});
     };
-    const auto add_to = [&](A* to, typename At::Values values) MABN_ALWAYS {
-      unrolled<width>([&](int k) MABN_ALWAYS {
-        store_raw(to + k * lanes, load_raw<typename At::V>(to + k * lanes) + values.parts[k], false);
-      });
-    };
     Terms<typename At::Values> total{};
     for (int64_t column = begin; column < end; column += lanes * width) {
       auto terms = terms_at(line, column);
       unrolled<depth - 1>([&](int i) MABN_ALWAYS { terms += terms_at(line + (1 + i) * gap, column); });
       if constexpr (!ChannelsLast) total += terms;
-      else if (sums) add_to(sums + column, terms.first), add_to(sums + channels + column, terms.second);
+      else if (sums) terms.first.add_to(sums + column), terms.second.add_to(sums + channels + column);
     }
     if (!ChannelsLast && sums && begin < end)
       sums[channel] += total.first.total(), sums[channels + channel] += total.second.total();
@@ -96,15 +91,20 @@ void sweep_tile(const Problem problem, const Tile tile, bool stream, A* sums, co
   finish_streaming();
 }
 
-// Runs `body` on every Site. Returns the sums of its Terms as [domains, 2, channels], if wanted.
 // Outputs must start on a cache line, as torch's fresh tensors do, or `aligned` be false.
+template <class T>
+bool should_stream(const Problem& problem, bool aligned) {
+  return aligned && problem.images * problem.channels * problem.positions * int64_t{sizeof(T)} >= stream_bytes() &&
+         problem.line_length() * sizeof(T) % kCacheLine == 0;
+}
+
+// Runs `body` on every Site. Returns the sums of its Terms as [domains, 2, channels], if wanted.
 template <class T, class A, int Depth = 1, class Body>
 std::vector<double> sweep(const Problem& problem, bool want_sums, bool aligned, const Body& body) {
   const std::vector<Tile> tiles = cut_tiles(problem, want_sums);
   const int64_t count = tiles.size(), width = 2 * problem.channels;
   const int64_t elements = problem.images * problem.channels * problem.positions;
-  const bool stream = aligned && elements * int64_t{sizeof(T)} >= stream_bytes() &&
-                      problem.line_length() * sizeof(T) % kCacheLine == 0;
+  const bool stream = should_stream<T>(problem, aligned);
   const Buffer<A> buffer(want_sums ? count * width : 0);
   A* const partial = buffer.data();
 

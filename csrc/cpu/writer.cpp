@@ -85,11 +85,18 @@ bool should_stream(const Convolution& job) {
 template <class A>
 Writer<A>::Writer(const Convolution& job, int64_t shares)
     : streams(should_stream<A>(job)),
+      touched(job.finish.sink ? job.finish.sink->touched
+              : streams       ? Touched{job.finish.residual}
+                              : Touched{job.finish.residual, job.y.data, job.finish.sums}),
       y_(job.y),
       finish_(job.finish),
       width_(job.y.channels + kLanes<A>),
       coefficients_((1 + 2 * finish_.domains) * width_),
       moments_(job, shares) {
+  if (finish_.sink) {
+    finish_.sink->open(shares);
+    return;
+  }
   const Normaliser norm = finish_.norm;
   const auto read = [&](Table table, int64_t domain, int64_t c) {
     return table.data ? load_first(static_cast<const A*>(table.data) + domain * table.stride + c, y_.channels - c)
@@ -115,6 +122,7 @@ Writer<A>::Writer(const Convolution& job, int64_t shares)
 
 template <class A>
 void Writer<A>::write(const A* rows, int64_t row_stride, const Patch& patch, Progress& progress) {
+  if (finish_.sink) return finish_.sink->take(rows, row_stride, patch, progress.share);
   const int64_t at = y_.offset(patch.image, patch.pixel, patch.channel), mask_bytes = divide_up(y_.channels, 8);
   const auto from = [](auto* start, int64_t offset) { return start ? start + offset : nullptr; };
   const A* offset = coefficients_.data() + patch.channel;

@@ -16,17 +16,16 @@ class Writer {
   // Fetches what a write of a vector of channels will touch. The pixels may lie past the end.
   MABN_INLINE void prefetch(int64_t image, int64_t pixel, int64_t pixels, int64_t channel) const {
     for (int64_t i = 0; i < pixels && y_.channels_last; ++i) {
-      const auto fetch = [&](const void* data) MABN_ALWAYS {
-        if (data) __builtin_prefetch(static_cast<const A*>(data) + y_.offset(image, pixel + i, channel), 0, 2);
-      };
-      fetch(finish_.residual);
-      if (!streams) fetch(y_.data), fetch(finish_.sums);
+      const int64_t at = y_.offset(image, pixel + i, channel);
+      for (const void* data : touched)
+        if (data) __builtin_prefetch(static_cast<const A*>(data) + at, 0, 2);
     }
   }
 
-  void close() const { moments_.join_rests(); }
+  void close() const { finish_.sink ? finish_.sink->close() : moments_.join_rests(); }
 
   const bool streams;  // past the cache, so a kernel fetches no target, and ends with finish_streaming()
+  const Touched touched;
 
  private:
   const Images y_;

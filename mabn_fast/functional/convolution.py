@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mabn_fast.functional import plan
+from mabn_fast.functional import handover, plan
 from mabn_fast.functional.arguments import is_channels_last, is_plain
 from mabn_fast.functional.modes import is_eager
-from mabn_fast.kernels.convolution import Kernels, Stock
+from mabn_fast.kernels.convolution import Kernels, Pending, Stock
 from mabn_fast.kernels.interface import Backend, MaybeTensor
 
 X, WEIGHT, DY = range(3)
@@ -93,21 +93,18 @@ def _each_axis(option: Any, axes: int) -> tuple[int, ...]:
     return values * axes if len(values) == 1 else values
 
 
-def gradient_in(missing: int, *inputs: Any) -> Tensor:
-    """`inputs` are x, weight and dy, with None for the missing one, then what to add, and the kernels.
-
-    That is None, a bias for dy, or a whole tensor for x.
-    """
+def _gradient_in(missing: int, *inputs: Any) -> Tensor:
+    """`inputs` are x, weight and dy, with None for the missing one, then a bias or None, and the kernels."""
     if not is_eager():  # a backward pass alone may be transformed or compiled
         return _compute(missing, *inputs[:4], inputs[4].stock)
     return _apply(missing, *inputs, ()) if plan.records_gradient(*inputs[:4]) else _compute(missing, *inputs)
 
 
 def _compute(missing: int, *inputs: Any) -> Tensor:
-    x, weight, dy, added, kernels = inputs
+    x, weight, dy, bias, kernels = inputs
     if missing == WEIGHT:
         return kernels.correlate(x, dy)
-    return kernels.convolve(x, weight, added) if missing == DY else kernels.transpose(dy, weight, added)
+    return kernels.convolve(x, weight, bias) if missing == DY else kernels.transpose(dy, weight)
 
 
 class _Gradient(torch.autograd.Function):
@@ -117,6 +114,9 @@ class _Gradient(torch.autograd.Function):
         # A tensor serves only the other's gradient, so a frozen weight keeps no input alive.
         needs = ctx.needs_input_grad[1:4]
         ctx.save_for_backward(*(inputs[i] if sum(needs) > need else None for i, need in enumerate(needs)))
+        is_frozen = missing != WEIGHT and not needs[WEIGHT]
+        may_hand_over = is_frozen and isinstance(ctx.kernels, Kernels) and ctx.kernels.hands_over
+        ctx.input_inbox = handover.inbox_of(inputs[DY - missing]) if may_hand_over else None
         result = inputs[5][0] if inputs[5] else _compute(missing, *inputs[:5])
         return result.clone() if result._is_view() else result  # autograd forbids changing a view in place
 
@@ -124,14 +124,15 @@ class _Gradient(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple[MaybeTensor, ...]:
         tensors = list(ctx.saved_tensors)
         tensors[ctx.missing] = cotangent
+        is_handed_over = ctx.input_inbox and ctx.input_inbox.accepts(Pending(ctx.kernels, cotangent, tensors[WEIGHT]))
         gradients = [
-            gradient_in(i, *tensors[:i], None, *tensors[i + 1 :], None, ctx.kernels) if need else None
+            _gradient_in(i, *tensors[:i], None, *tensors[i + 1 :], None, ctx.kernels)
+            if need and not is_handed_over
+            else None
             for i, need in enumerate(ctx.needs_input_grad[1:4])
         ]
-        d_added = cotangent if ctx.needs_input_grad[4] else None
-        if d_added is not None and ctx.missing == DY:  # a bias
-            d_added = d_added.sum([0, *range(2, d_added.dim())])
-        return None, *gradients, d_added, None, None
+        dbias = cotangent.sum([0, *range(2, cotangent.dim())]) if ctx.needs_input_grad[4] else None
+        return None, *gradients, dbias, None, None
 
 
 _apply = plan.eager_apply(_Gradient)

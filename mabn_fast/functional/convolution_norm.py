@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mabn_fast.functional import forks, frozen, packed
+from mabn_fast.functional import convolution, frozen, packed
 from mabn_fast.functional.arguments import PLAIN_TYPES
 from mabn_fast.functional.plan import Plan, records_gradient
 from mabn_fast.functional.statistics import ImageMoments
@@ -106,10 +106,5 @@ def convolution_norm(
     if domain is None:  # in the shape of their gradients
         gamma, beta = gamma.flatten(), beta.flatten()
     run = packed.run_checked if packed.suits(plan, mask) else frozen.run_checked
-
-    def normalised(sums: Tensor) -> Tensor:
-        # Only a gated activation's backward pass reads the residual.
-        shortcut = residual if residual is None or plan.is_gated else forks.standing_in_for(residual)
-        return run(sums, shortcut, gamma, beta, mean, var, domain, plan, known=(y, mask))
-
-    return forks.recorded(kernels, x, weight, bias, sums, normalised)
+    sums = convolution.recorded(kernels, x, weight, bias, sums)
+    return run(sums, residual, gamma, beta, mean, var, domain, plan, known=(y, mask))

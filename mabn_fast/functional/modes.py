@@ -68,10 +68,6 @@ def current_checkpoint() -> object:
     return hooks if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
 
 
-def hooks_saved_tensors() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
 def forbids_filling() -> bool:
     """Whether a mode is at work that can't take operators which fill the tensors that they are given.
 

@@ -65,7 +65,7 @@ def _lines(problem: Problem, like: Tensor) -> tuple[int, int]:
     return (images * positions, channels) if problem.channels_last else (images * channels, positions)
 
 
-def new_activation(like: Tensor, is_second: bool = False) -> Tensor:
+def new_activation(like: Tensor, is_second: bool = False, strides: tuple[int, ...] | None = None) -> Tensor:
     """A large one on a CPU lies in a slightly larger allocation, for two reasons.
 
     It is soon freed, between tensors of its size that are kept, and glibc can't fit an aligned block into
@@ -74,12 +74,12 @@ def new_activation(like: Tensor, is_second: bool = False) -> Tensor:
     """
     is_traced = type(like) is not Tensor or torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
     if is_traced or not like.is_cpu or like.nbytes < _LARGE_BYTES:  # a tracer can't follow DLPack
-        return torch.empty_like(like)
+        return like.new_empty_strided(like.shape, strides) if strides else torch.empty_like(like)
     page = _PAGE_BYTES // like.element_size()
     roomy = like.new_empty(like.numel() + 2 * page)
     # DLPack wraps the part in a storage of its own size, so that nothing which saves it sees the rest.
     part = torch.from_dlpack(to_dlpack(roomy.narrow(0, page // 2 if is_second else 0, like.numel())))
-    return part.as_strided(like.shape, like.stride()).detach()  # autograd forbids changing a view in place
+    return part.as_strided(like.shape, strides or like.stride()).detach()  # or it could not be changed in place
 
 
 def new_sums(problem: Problem, like: Tensor) -> Tensor:

@@ -27,7 +27,8 @@ _SCHEMAS = {
     "correlate_winograd": _CORRELATE,
     "move_channels": "(Tensor x) -> Tensor",
 }
-_CHANNEL_STEP, _STEM_CHANNELS = 32, 16  # as in convolution.h
+_ALGORITHMS = "direct", "depthwise", "winograd"  # as in convolution_binding.cpp
+_CHANNEL_STEP, _STEM_CHANNELS, SINK_CHANNELS = 32, 16, 16  # as in convolution.h
 # Measured on an AVX2 EPYC. The costs are in multiplications for each pair of channels.
 _FILTER_COST, _TRANSFORM_COST = 300, 16
 _NONZERO = 0.5  # what skipping leaves of the direct kernel's cost, after a trained ReLU
@@ -84,10 +85,9 @@ class Stock(NamedTuple):
         run = getattr(torch, f"conv{len(self.weight_shape) - 2}d")
         return run(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
-    def transpose(self, dy: Tensor, weight: Tensor, added: Tensor | None = None) -> Tensor:
-        """The input's gradient, and what its other readers have `added`."""
-        dx = self._backward(dy, dy.new_empty_strided(self.x_shape, self.x_strides), weight, 0)
-        return dx if added is None else dx + added
+    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
+        """The input's gradient."""
+        return self._backward(dy, dy.new_empty_strided(self.x_shape, self.x_strides), weight, 0)
 
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
         """The weight's gradient."""
@@ -115,6 +115,8 @@ class Kernels:
         self.stock, self.channels_last, self.layout = stock, channels_last, _LAYOUTS[channels_last]
         # A mask's lines run along the channels. The baseline's threads would share its bytes.
         self.writes_masks = channels_last and stock.weight_shape[0] > 1 and variant != "baseline"
+        # To a norm's backward kernel. A strided transpose would feed that in scattered pieces, which is slower.
+        self.hands_over = self.algorithm != "direct" or stock.stride == (1, 1)
         y_shape = stock.x_shape[0], stock.weight_shape[0], *stock.output_size()
         y = torch.empty(y_shape, device="meta", memory_format=self.layout)
         self.y_shape, self.y_strides = y.shape, y.stride()
@@ -153,15 +155,12 @@ class Kernels:
         self._operators.forward.default(y, residual, *tables, *options, y, None)
         return y
 
-    def transpose(self, dy: Tensor, weight: Tensor, added: Tensor | None = None) -> Tensor:
-        return self._transposed(dy, weight, added, self.layout)
+    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
+        return self._transposed(dy, weight, self.layout)
 
-    def _transposed(
-        self, dy: Tensor, weight: Tensor, added: Tensor | None, layout: torch.memory_format
-    ) -> Tensor:
+    def _transposed(self, dy: Tensor, weight: Tensor, layout: torch.memory_format) -> Tensor:
         dx = torch.empty(self.stock.x_shape, dtype=dy.dtype, device=dy.device, memory_format=layout)
-        added = added if added is None else added.contiguous(memory_format=layout)
-        self._convolve(self._readable(dy), weight, dx, self._geometry, True, residual=added)
+        self._convolve(self._readable(dy), weight, dx, self._geometry, True)
         return dx
 
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
@@ -183,6 +182,18 @@ class Kernels:
     def _laid_out(self, last: Tensor) -> Tensor:
         """Of a dense tensor with channels last."""
         return last if self.channels_last else self._operators.move_channels.default(last)
+
+
+class Pending(NamedTuple):
+    """A call that is left to a norm's backward kernel: `transpose` or, in a double backward, `convolve`."""
+
+    kernels: Kernels
+    images: Tensor
+    weight: Tensor
+
+    def operands(self) -> tuple[Any, ...]:
+        kernels, images, weight = self
+        return kernels._readable(images), weight, _ALGORITHMS.index(kernels.algorithm), kernels._geometry
 
 
 class Winograd(Kernels):
@@ -211,9 +222,9 @@ class Direct(Kernels):
 
     algorithm = "direct"
 
-    def transpose(self, dy: Tensor, weight: Tensor, added: Tensor | None = None) -> Tensor:
+    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
         """With a stride, neighbouring results come from different passes, which only channels last suits."""
-        return self._laid_out(self._transposed(dy, weight, added, torch.channels_last))
+        return self._laid_out(self._transposed(dy, weight, torch.channels_last))
 
 
 class Pointwise(Kernels):
@@ -247,8 +258,8 @@ class Stem(Kernels):
         super().__init__(stock, variant, channels_last)
         self._geometry = *self._geometry[:4], 0, 0, 0
 
-    def transpose(self, dy: Tensor, weight: Tensor, added: Tensor | None = None) -> Tensor:
-        return self.stock.transpose(dy, weight, added)
+    def transpose(self, dy: Tensor, weight: Tensor) -> Tensor:
+        return self.stock.transpose(dy, weight)
 
     def _readable(self, images: Tensor) -> Tensor:
         down, across = self.stock.padding

@@ -14,7 +14,7 @@ from mabn_fast.data import Batch
 from mabn_fast.engine import Stage, Tensors, Update
 from mabn_fast.engine.stage import Schedule
 from mabn_fast.errors import UserError
-from mabn_fast.functional.packed import for_meta_gradient
+from mabn_fast.functional.packed import private_graph
 from mabn_fast.methods.base import Method, Problem, group_means
 from mabn_fast.methods.options import MamlOptions
 from mabn_fast.methods.own_adaptation import OwnAdaptation
@@ -109,7 +109,8 @@ class Mabn(Method):
         return [*parts, query]
 
     def _query_loss(self, values: list[Tensor], query: Batch) -> Tensor:
-        main, self_supervised = self.scope.on_query(values, query)
+        with private_graph():
+            main, self_supervised = self.scope.on_query(values, query)
         return (main + self.options.auxiliary_weight * self_supervised).sum()
 
     def adapt(self, support: Batch) -> Tensors:
@@ -132,7 +133,7 @@ class Mabn(Method):
         self, values: list[Tensor], support: Batch, second_order: bool
     ) -> tuple[list[Tensor], Carry]:
         for _ in range(self.options.inner_steps):
-            with for_meta_gradient(second_order):
+            with private_graph():
                 (_, self_supervised), carry = self.scope.on_support(values, support)
             # A domain's loss depends on its own values alone, so the sum's gradient holds every domain's.
             loss = group_means(self_supervised, support).sum()

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mabn_fast
 from mabn_fast.functional import plan
-from mabn_fast.functional.packed import for_meta_gradient
+from mabn_fast.functional.packed import private_graph
 from mabn_fast.kernels import native
 from mabn_fast.kernels.packed import Packing
 
@@ -66,7 +66,7 @@ def meta_loss(run, start, steps=1):
     """It reads the first pass's outputs too, so that a layer's dy has two sources."""
     values, total = start, 0
     for _ in range(steps):
-        with for_meta_gradient():
+        with private_graph():
             inner = loss(run(values))
         gradients = torch.autograd.grad(inner, values, create_graph=True)
         values, total = [v - RATE * g for v, g in zip(values, gradients, strict=True)], total + inner / 100
@@ -146,7 +146,7 @@ def test_a_first_order_gradient_packs_nothing(packs):
 
     def first(model):
         run, start = by_name(model, x, AFFINE)
-        with for_meta_gradient():
+        with private_graph():
             return torch.cat(torch.autograd.grad(loss(run(start)), start))
 
     assert_near(first(mabn_fast.convert(stock)), first(stock))
