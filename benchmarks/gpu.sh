@@ -28,7 +28,7 @@ root=$(realpath "$(dirname "$0")/..")
 out=$(realpath -m "${1-$root/runs/gpu}")
 mkdir -p "$out" && cd "$root" || exit 2
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 MABN_FAST_TEST_HUGE=1 HF_HUB_OFFLINE=1
-deadline=$((470 * patience)) status=0 checks=() known="build triton-tests info"
+deadline=$((470 * patience)) status=0 checks=() known="build triton-tests triton-blend info"
 
 # Prints those of the named modules that are not installed.
 missing() {
@@ -93,7 +93,8 @@ fi
 echo "# $device, $(date -u '+%F %R') UTC" >"$out/summary.md"
 if [[ $device == cuda ]]; then
   export CUDAARCHS=${CUDAARCHS:-native} # several times quicker than a build for every card
-  check triton-tests 6 tests/kernels/test_{primitives,blend_kernel,gpu_runtime}.py -k gpu_triton # it needs no build
+  check triton-tests 6 tests/kernels/test_{primitives,gpu_runtime}.py -k gpu_triton # these need no build
+  check triton-blend 4 tests/kernels/test_blend_kernel.py -k gpu_triton
 fi
 ((builds)) && stage build 180 "torch setuptools" python setup.py build_ext --inplace
 check kernel-tests 2 tests/kernels/test_{primitives,blend_kernel,gpu_runtime}.py -k "$kernels"

@@ -40,7 +40,7 @@ def test_a_skipped_stage_is_a_failure(tmp_path, machine, status, line):
     done = subprocess.run([ROOT / "benchmarks/gpu.sh", tmp_path], env=environment, capture_output=True)
     summary = (tmp_path / "summary.md").read_text()
     assert done.returncode == status and line in summary, summary
-    assert status or summary.count(": passed") == 14
+    assert status or summary.count(": passed") == 15
 
 
 def test_the_methods_tests_run_without_tyro():
