@@ -17,8 +17,8 @@ namespace {
 
 using Sizes = std::vector<int64_t>;
 
-constexpr int64_t kBandLines = 512;
-constexpr int64_t kSlack = 16;  // values past the last, since vectors are read whole
+constexpr int64_t kBandLines = 512;  // whose values lie together
+constexpr int64_t kSlack = 16;       // values past the last, since vectors are read whole
 
 // For 8 bits: the lanes that are on, or for each lane how many before it are.
 template <bool Packs>
@@ -51,7 +51,7 @@ MABN_INLINE V reordered(V v, uint32_t bits) {
 struct Packed {
   void *centred, *g;
   const uint8_t* mask;
-  const int64_t* starts;  // for each 64 bits, how many are on before them
+  const int64_t* starts;  // where the values of each 64 bits begin
 };
 
 // A site's share of those.
@@ -177,11 +177,12 @@ void compute(const DoubleBackward& job, const Packed packed, const Source& sourc
 }
 
 // Ends with the count of all. Found anew for each call, as they would take as much memory as the mask.
+// Within a band, the same 64 channels of each line follow each other, since a convolution walks them so.
 std::vector<int64_t> find_starts(const Tensor& mask) {
   STD_TORCH_CHECK(mask.scalar_type() == ScalarType::Byte && mask.is_contiguous() && mask.numel() % 8 == 0,
                   "expected a mask of whole 8-byte words");
   const uint8_t* bytes = static_cast<const uint8_t*>(mask.data_ptr());
-  const int64_t words = mask.numel() / 8, columns = mask.size(-1) % 8 ? 1 : mask.size(-1) / 8;
+  const int64_t words = mask.numel() / 8, line = mask.size(mask.dim() - 1), columns = line % 8 ? 1 : line / 8;
   std::vector<int64_t> starts(words + 1);
   int64_t total = 0;
   for (int64_t first = 0; first < words; first += kBandLines * columns)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -63,6 +64,11 @@ class _Kept:
     packed: Packed
 
 
+@lru_cache(maxsize=1024)
+def _valueless(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.empty((), dtype=dtype, device="cpu").expand(shape)
+
+
 def _layer(ctx: Any, weight: Tensor, mean: Tensor, var: Tensor, domain: MaybeTensor) -> Layer:
     plan, like, strides = ctx.facts
     return Layer(plan.problem(domain), Normaliser(mean, var, weight, plan.eps), like, strides)
@@ -72,7 +78,7 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         x, _, weight, _, mean, var, domain, plan, (y, mask) = inputs
-        ctx.facts, ctx.packing = (plan, x.new_empty(()).expand(x.shape), x.stride()), plan.backend.packing
+        ctx.facts, ctx.packing = (plan, _valueless(x.shape, x.dtype), x.stride()), plan.backend.packing
         ctx.kept, link = _Kept(x.detach(), Packed(None, None, mask)), torch.zeros_like(weight)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(link, weight, mean, var, domain)

@@ -115,7 +115,7 @@ class Kernels:
         self.stock, self.channels_last, self.layout = stock, channels_last, _LAYOUTS[channels_last]
         # A mask's lines run along the channels. The baseline's threads would share its bytes.
         self.writes_masks = channels_last and stock.weight_shape[0] > 1 and variant != "baseline"
-        # To a norm's backward kernel. A strided transpose would feed that in scattered pieces, which is slower.
+        # To a norm's backward kernel. A strided transpose's scattered pieces would make that slower.
         self.hands_over = self.algorithm != "direct" or stock.stride == (1, 1)
         y_shape = stock.x_shape[0], stock.weight_shape[0], *stock.output_size()
         y = torch.empty(y_shape, device="meta", memory_format=self.layout)

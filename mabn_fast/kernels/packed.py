@@ -66,8 +66,8 @@ class Packing:
         x: MaybeTensor,
         p: MaybeTensor = None,
     ) -> tuple[MaybeTensor, ...]:
-        """dx and dresidual if wanted, and the sums. Given x, it fills any room in `packed`. Otherwise it reads
-        that, and dx includes the d_x which `double_backward` leaves out."""
+        """dx and dresidual if wanted, and the sums. Given x, it fills any room in `packed`. Otherwise it
+        reads that, and dx includes the d_x which `double_backward` leaves out."""
         results = (
             layer.new_activation() if want[0] else None,
             layer.new_activation(is_second=True) if want[1] else None,

@@ -73,8 +73,21 @@ class Draw(random.Random):
             setattr(layer, name, nn.Parameter(self.tensor(old.shape, dtype), self.random() < 0.6))
         return layer
 
-    def compare(self, stock, inputs, dtype, ours=None, theirs=None, context=nullcontext, may_batch=True):
-        """`ours` and `theirs` take a model and the inputs. Results are expected in `dtype`."""
+    def compare(
+        self,
+        stock,
+        inputs,
+        dtype,
+        ours=None,
+        theirs=None,
+        context=nullcontext,
+        may_batch=True,
+        is_private=False,
+    ):
+        """`ours` and `theirs` take a model and the inputs. Results are expected in `dtype`.
+
+        A private graph allows no transform and no third order.
+        """
         exact, fused = copy.deepcopy(stock), convert(stock)
         for tensor in *exact.parameters(), *exact.buffers():
             tensor.data = widened(tensor.data) if tensor.is_floating_point() else tensor.data
@@ -92,8 +105,8 @@ class Draw(random.Random):
         if leaves and torch.is_grad_enabled():
             exact_leaves = [t for t in (*wide, *exact.parameters()) if t.requires_grad]
             cotangents = [self.tensor(t.shape, t.dtype).requires_grad_() for t in (y, *leaves)]
-            batched = may_batch and self.random() < 0.15
-            actual += derivatives(y, leaves, cotangents, batched, self.random() < 0.2)
+            batched = may_batch and not is_private and self.random() < 0.15
+            actual += derivatives(y, leaves, cotangents, batched, not is_private and self.random() < 0.2)
             expected += derivatives(exact_y, exact_leaves, list(map(widened, cotangents)))
         for place, (a, b) in enumerate(zip(actual, expected, strict=True)):
             assert a.shape == b.shape

@@ -21,11 +21,21 @@ from torch.utils.checkpoint import checkpoint
 
 from mabn_fast import affine_call, affine_table, convert
 from mabn_fast.engine import tapes
-from mabn_fast.functional import convolution, convolution_norm, domain, frozen, plan, pooling
+from mabn_fast.functional import (
+    convolution,
+    convolution_norm,
+    domain,
+    frozen,
+    handover,
+    packed,
+    plan,
+    pooling,
+)
 from mabn_fast.functional import layer as small_layer
 from mabn_fast.functional.statistics import ImageMoments
 from mabn_fast.kernels import convolution as kernels
 from mabn_fast.kernels import native
+from mabn_fast.kernels.packed import Layer, Packing
 from mabn_fast.nn import batch_norm
 from mabn_fast.nn.norms import Columns, Measuring, Norms
 
@@ -210,6 +220,87 @@ def test_convolutions_that_apply_their_norm(monkeypatch):
             with torch.no_grad():
                 draw.compare(model, inputs, dtype, *calls)
             draw.compare(model, inputs, dtype, *calls)
+
+
+class Handing(nn.Module):
+    """Two layers, of which the first one's result may have other readers."""
+
+    def __init__(self, first, second, others):
+        super().__init__()
+        self.first, self.second, self.others = first, second, others
+
+    def forward(self, x):
+        y = self.first(x)
+        out = self.second(y)
+        if "convolution" in self.others:
+            out = out + self.second.conv(y).sin()
+        return out + y.sum(1).mean((1, 2))[:, None, None, None] if "sum" in self.others else out
+
+
+def draw_handing(draw, channels, sides, dtype):
+    """A model, and the shape of one image."""
+    reader, image = draw_convolution(draw, channels, sides, only_ours=True)
+    width = reader.in_channels
+    first = nn.Conv2d(draw.one(3, 32), width, *draw.one((1,), (3, 1, 1)))
+    layers = [Finished(conv, draw.one(nn.ReLU(), nn.ReLU6())) for conv in (first, reader)]
+    model = Handing(*layers, draw.one((), (), ("sum",), ("convolution",), ("sum", "convolution")))
+    trained(model).to(dtype, memory_format=torch.channels_last).eval()
+    for conv in first, reader:
+        conv.requires_grad_(False).bias = draw.one(
+            None, nn.Parameter(torch.randn(conv.out_channels, dtype=dtype))
+        )
+    if draw.random() < 0.3:
+        reader.weight.data = draw.tensor(reader.weight.shape, dtype).mul(0.1).contiguous()
+    return model, (first.in_channels, *image[1:])
+
+
+@pytest.mark.skipif(len(native.instruction_sets()) < 2, reason="the baseline writes no masks")
+def test_norms_that_run_a_convolutions_backward_pass(monkeypatch):
+    def ours(domain, model, tables, x):
+        with packed.private_graph():
+            return affine_call(model, tables, domain, x)
+
+    def image_by_image(domain, model, tables, x):
+        widths = [model.first.bn.num_features, model.second.bn.num_features]
+        names = [f"{layer}.bn.{name}" for name in ("weight", "bias") for layer in ("first", "second")]
+        rows = [dict(zip(names, tables[d].flatten().split(2 * widths), strict=True)) for d in domain]
+        return torch.cat(
+            [functional_call(model, row, (image[None],)) for row, image in zip(rows, x, strict=True)]
+        )
+
+    def watched(which, run):
+        def spy(packing, layer, kept, incoming, pending, *rest):
+            if pending:
+                name = which or ("only" if kept.g is None else "second" if rest[1] is None else "first")
+                has_more = (incoming[0] if which else incoming) is not None
+                seen.update((name, each) for each in (type(pending.kernels), layer.like.dtype, has_more))
+            return run(packing, layer, kept, incoming, pending, *rest)
+
+        return spy
+
+    seen = set()
+    monkeypatch.setattr(Packing, "backward", watched(None, Packing.backward))
+    monkeypatch.setattr(Packing, "double_backward", watched("double", Packing.double_backward))
+    scales = [((48, 80), (4, 8)), ((32, 32), (12, 22)), ((64, 96), (8, 10)), ((256, 256), (4,))]
+    cells = itertools.product(scales, [torch.float32, torch.float64], [1, 5], range(8))
+    owners = handover, packed._Norm, packed._NormGrad, kernels.Pending, Layer
+    guards = "raise NotImplementedError(_TOO_HIGH)", "return False"  # which have tests of their own
+    with reaching_every_line(*owners, but=guards):
+        for seed, (scale, dtype, images, _) in enumerate(cells):
+            draw = Draw(seed)
+            backend = native.load("cpu", draw.choice(native.instruction_sets()[:-1]))
+            monkeypatch.setattr(plan, "backend_for", lambda _, backend=backend: backend)
+            model, image = draw_handing(draw, *scale, dtype)
+            tables = affine_table(convert(model)).detach()
+            tables = tables + 0.2 * torch.randn(3, *tables.shape, dtype=dtype)
+            model.first.bn.requires_grad_(False), model.second.bn.requires_grad_(False)
+            domain = torch.tensor(draw.each(images, 0, 1, 2))
+            calls = partial(ours, domain), partial(image_by_image, domain)
+            draw.compare(
+                model, [tables, draw.tensor((images, *image), dtype)], dtype, *calls, is_private=True
+            )
+    traits = *KINDS[:4], torch.float32, torch.float64, False
+    assert not {*itertools.product(["only", "first", "second", "double"], traits), ("first", True)} - seen
 
 
 @torch.no_grad()

@@ -1,9 +1,10 @@
-"""A frozen convolution's backward kernel adds the gradients of its input's later readers."""
+"""A norm's backward kernel runs its reader's convolution, unless a program could tell."""
 
 import copy
-import itertools
+import gc
 import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -16,198 +17,190 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from mabn_fast import convert
-from mabn_fast.functional import forks, plan
-from mabn_fast.functional.packed import for_meta_gradient
+from mabn_fast.functional import plan
+from mabn_fast.functional.packed import private_graph
 from mabn_fast.kernels import native
-from mabn_fast.nn.inner_step import _nodes
 
 pytestmark = pytest.mark.skipif(len(native.instruction_sets()) < 2, reason="the baseline writes no masks")
-FIRST = {
-    "pointwise": (32, 32, 1),
-    "winograd": (32, 32, 3, 1, 1),
-    "strided": (32, 32, 3, 2, 1),
-    "depthwise": (32, 32, 3, 1, 1, 1, 32),
-    "stem": (8, 8, 3, 1, 1),
-}
 
 
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
     monkeypatch.setattr(plan, "backend_for", lambda _: native.cpu())
-    monkeypatch.setattr(forks, "_FEWEST_BYTES", 0)
     with our_convolutions_at_any_size():
         yield
 
 
 class Residual(nn.Module):
-    def __init__(self, first, activation):
+    """The first norm's result has three readers: a shortcut, a convolution, and `between`."""
+
+    def __init__(self):
         super().__init__()
-        self.conv1, self.act = nn.Conv2d(*FIRST[first]), activation()
-        width, stride = self.conv1.in_channels, self.conv1.stride
-        self.conv2, self.bn1, self.bn2 = (
-            nn.Conv2d(width, width, 1),
-            nn.BatchNorm2d(width),
-            nn.BatchNorm2d(width),
+        self.first, self.second = (
+            nn.Sequential(nn.Conv2d(32, 32, taps, padding=taps // 2), nn.BatchNorm2d(32), nn.ReLU())
+            for taps in (1, 3)
         )
-        shortcut = nn.Conv2d(width, width, 1, stride), nn.BatchNorm2d(width)
-        self.shortcut = nn.Sequential(*shortcut) if stride[0] > 1 else nn.Identity()
+        self.conv, self.norm, self.act = nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32), nn.ReLU()
 
-    def forward(self, x, between=lambda x: None):
-        out = self.act(self.bn1(self.conv1(x)))
-        between(x)
-        identity = self.shortcut(x)
-        return self.act(self.bn2(self.conv2(out)) + identity)
+    def forward(self, x, between=lambda x: 0):
+        x = self.first(x)
+        out = self.second(x)
+        extra = between(x)
+        return self.act(self.norm(self.conv(out)) + x).sin() + extra
 
 
-def both(first="pointwise", activation=nn.ReLU):
-    stock = trained(Residual(first, activation)).eval().to(memory_format=torch.channels_last)
+def both():
+    stock = trained(Residual()).eval().to(memory_format=torch.channels_last)
     for module in stock.modules():
-        if isinstance(module, nn.Conv2d):
-            module.requires_grad_(False)
-    leaf = torch.randn(2, stock.conv1.in_channels, 12, 12, dtype=torch.float64)
-    return (
-        convert(copy.deepcopy(stock)),
-        stock,
-        leaf.contiguous(memory_format=torch.channels_last).requires_grad_(),
-    )
+        module.requires_grad_(not isinstance(module, nn.Conv2d))
+    leaf = torch.randn(2, 32, 12, 12, dtype=torch.float64).contiguous(memory_format=torch.channels_last)
+    return convert(copy.deepcopy(stock)), stock, leaf.requires_grad_()
 
 
-def leaves(model, leaf):
-    return [leaf, *(each for each in model.parameters() if each.requires_grad)]
+def loss(model, *inputs):
+    with private_graph():
+        return model(*inputs).sum()
 
 
-class Additions(TorchDispatchMode):
+def gradients(model, leaf, total, **options):
+    return torch.autograd.grad(total, [leaf, *(p for p in model.parameters() if p.requires_grad)], **options)
+
+
+class Launches(TorchDispatchMode):
     def __enter__(self):
         self.counts = Counter()
         return super().__enter__().counts
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.counts[op.overloadpacket.__name__.rstrip("_")] += 1
+        name = op.overloadpacket.__name__.rstrip("_")
+        is_small_sum = name == "add" and args[0].dim() < 4
+        self.counts["convolve" if name.startswith("convolve") else name] += not is_small_sum
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("first", FIRST)
-def test_autograd_has_no_sum_left(first):
-    ours, _, leaf = both(first)
-    y = ours(leaf.clone())
-    with Additions() as counts:
-        y.backward(torch.ones_like(y))
-    assert counts["add"] == (first == "stem")  # whose gradient is torch's
+def test_only_the_first_convolution_has_a_call_of_its_own():
+    ours, _, leaf = both()
+    total = loss(ours, leaf)
+    with Launches() as counts:
+        gradients(ours, leaf, total)
+    assert [counts[name] for name in ("convolve", "packed_backward", "add")] == [1, 3, 0]
 
 
-@pytest.mark.parametrize("first", FIRST)
-@pytest.mark.parametrize(("activation", "packs"), [(nn.ReLU, False), (nn.ReLU, True), (nn.SiLU, False)])
-def test_two_orders_match_stock(first, activation, packs):
-    def gradients(model):
-        with for_meta_gradient(packs):
-            y = model(leaf.sin())
-        once = torch.autograd.grad(y.square().sum(), leaves(model, leaf), create_graph=True)
-        return once, torch.autograd.grad(sum(each.square().sum() for each in once), leaves(model, leaf))
-
-    ours, stock, leaf = both(first, activation)
-    assert_close(gradients(ours), gradients(stock))
+def test_the_double_backward_takes_over_every_convolution():
+    ours, _, leaf = both()
+    total = gradients(ours, leaf, loss(ours, leaf), create_graph=True)[0].square().sum()
+    with Launches() as counts:
+        gradients(ours, leaf, total)
+    assert [counts[name] for name in ("convolve", "packed_double_backward", "packed_backward")] == [1, 3, 3]
 
 
-@pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}, {"static_graph": True}])
-def test_distributed_data_parallel(one_process_group, options):
-    def gradients(model):
-        wrapped = nn.parallel.DistributedDataParallel(model, **options)
-        for gain in range(1, 4):
-            (y := wrapped(gain * leaf)).square().sum().backward()
-        forked.append(any("Fork" in node.name() for node in _nodes(y)))
-        return [each.grad for each in leaves(model, leaf)[1:]]
-
-    (ours, stock, leaf), forked = both(), []
-    assert_close(gradients(ours), gradients(stock))
-    assert forked == [True, False]
+def test_a_users_own_graph_is_left_to_autograd():
+    ours, _, leaf = both()
+    total = ours(leaf).sum()
+    with Launches() as counts:
+        gradients(ours, leaf, total)
+    assert (counts["convolve"], counts["packed_backward"]) == (3, 0)
 
 
 def hooked(model, leaf):
-    seen, x = [], leaf.clone()
-    y = model(x, lambda x: x.register_hook(lambda gradient: seen.append(gradient.clone()) or -gradient))
-    x.retain_grad()
-    (y.sum() + x.square().sum()).backward(inputs=[x, *leaves(model, leaf)])
-    return seen, x.grad, leaf.grad
+    """After the convolution has read the tensor, which is gone by the backward pass."""
+
+    def hook(x):
+        x.register_hook(lambda gradient: seen.append(gradient.clone()) or -gradient)
+        return 0
+
+    seen = []
+    return gradients(model, leaf, loss(model, leaf, hook)), seen
+
+
+def retaining(model, leaf):
+    held = []
+    loss(model, leaf, lambda x: held.append(x) or x.retain_grad() or 0).backward()
+    return held[0].grad
+
+
+def asking_for_it(model, leaf):
+    held = []
+    total = loss(model, leaf, lambda x: held.append(x[:1]) or 0)
+    return torch.autograd.grad(total, [held[0]._base, leaf])
 
 
 def edited_in_place(model, leaf):
-    """Stock would refuse, as it keeps a frozen convolution's input."""
+    """Stock would refuse, as it keeps the ReLU's result."""
     with allow_mutation_on_saved_tensors() if type(model) is Residual else nullcontext():
-        return torch.autograd.grad(model(leaf.clone(), lambda x: x.mul_(3)).sum(), leaves(model, leaf))
+        return gradients(model, leaf, loss(model, leaf, lambda x: x.mul_(3).mean()))
 
 
-def read_by_several_graphs(model, leaf):
-    """Each is differentiated alone, and freed, while the others are alive."""
-    outputs = [model(x) for x in [leaf.clone()] * 3]
-    return [torch.autograd.grad(outputs[n].sum() * (n + 1), leaves(model, leaf)) for n in (1, 0, 2)]
+def read_by_several_convolutions(model, leaf):
+    total = loss(model, leaf, lambda x: model.second(x) + model.conv(x).cos())
+    first = gradients(model, leaf, total, create_graph=True)
+    return first, gradients(model, leaf, sum(each.square().sum() for each in first))
 
 
-def with_outputs_of_one_node(model, leaf):
-    first, second = torch.cat([leaf, leaf * 2]).chunk(2)
-    return torch.autograd.grad((model(first) + 2 * model(second)).sum(), leaves(model, leaf))
+def with_a_convolution_after_the_reader(model, leaf):
+    return gradients(model, leaf, loss(model, leaf, lambda x: model.conv(model.conv(x))))
+
+
+def after_a_pass_that_stopped_short(model, leaf):
+    """The first reaches a convolution for its bias alone."""
+    bias = model.second[0].bias.requires_grad_()
+    total = loss(model, leaf)
+    return torch.autograd.grad(5 * total, bias, retain_graph=True), gradients(model, leaf, total)
+
+
+def from_several_threads(model, leaf):
+    total = loss(model, leaf)
+    with ThreadPoolExecutor(4) as pool:
+        return [*pool.map(lambda n: gradients(model, leaf, n * total, retain_graph=True), range(12))]
 
 
 def checkpointed(model, leaf):
-    x = leaf.clone()
-    return torch.autograd.grad(
-        (model(x) + checkpoint(model, x, use_reentrant=False)).sum(), leaves(model, leaf)
-    )
+    total = loss(model, leaf, lambda x: checkpoint(model.second, x, use_reentrant=False))
+    return gradients(model, leaf, total)
 
 
-def batched(model, leaf):
-    y = model(leaf.clone())
-    return torch.autograd.grad(y, leaves(model, leaf), torch.stack([y.cos(), y.sin()]), is_grads_batched=True)
-
-
-def with_a_trained_shortcut(model, leaf):
-    model.shortcut.requires_grad_()
-    return torch.autograd.grad(model(leaf.clone()).sum(), leaves(model, leaf))
-
-
-PROGRAMS = hooked, edited_in_place, read_by_several_graphs, with_outputs_of_one_node, checkpointed, batched
+def with_a_trained_reader(model, leaf):
+    model.second.requires_grad_()
+    return gradients(model, leaf, loss(model, leaf))
 
 
 @pytest.mark.parametrize(
-    ("program", "first"), [*itertools.product([*PROGRAMS, with_a_trained_shortcut], ["pointwise", "strided"])]
+    "program",
+    [
+        *(hooked, retaining, asking_for_it, edited_in_place, read_by_several_convolutions, checkpointed),
+        *(with_a_convolution_after_the_reader, after_a_pass_that_stopped_short, from_several_threads),
+        with_a_trained_reader,
+    ],
 )
-def test_programs_see_what_they_would_in_stock(program, first):
-    ours, stock, leaf = both(first)
+def test_programs_see_what_they_would_in_stock(program):
+    ours, stock, leaf = both()
     assert_close(*(program(model, leaf.detach().requires_grad_()) for model in (ours, stock)))
 
 
-def test_a_hook_on_saved_tensors_gets_the_weight():
-    def gradient(model):
-        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
-            y = model(leaf.clone())
-        model.conv1.weight.data.mul_(2)
-        return torch.autograd.grad(y.sum(), leaf)
-
-    ours, stock, leaf = both()
-    assert_close(gradient(ours), gradient(stock))
-
-
-def test_an_input_that_a_loop_reads_grows_no_chain():
-    ours, _, leaf = both()
-    x, sizes = leaf.clone(), []
-    for _ in range(12):
-        sizes.append(len(_nodes(y := ours(x))))
-    assert y.requires_grad and max(sizes[4:]) == max(sizes[:4])
-
-
-def test_a_weight_edited_before_the_backward_pass_is_refused():
-    for model in (found := both())[:2]:
-        y = model(found[2].clone())
-        model.conv1.weight.mul_(2)
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_weight_edited_before_a_backward_pass_is_refused(order):
+    *models, leaf = both()
+    for model in models:
+        total = loss(model, leaf)
+        if order == 2:
+            total = gradients(model, leaf, total, create_graph=True)[0].sum()
+        model.conv.weight.mul_(2)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            y.sum().backward()
+            total.backward()
 
 
 def test_the_graph_keeps_neither_the_input_nor_itself_alive():
-    ours, _, leaf = both()
-    y, storage = ours(x := leaf.clone()), weakref.ref(x.untyped_storage())
-    x.grad_fn.metadata["witness"] = torch.ones(1)
-    witness = weakref.ref(x.grad_fn.metadata["witness"])
-    del x
-    assert storage() is None and witness() is not None
-    del y
-    assert witness() is None
+    def watch(x):
+        x.grad_fn.metadata["witness"] = torch.ones(1)
+        found.extend(map(weakref.ref, (x.untyped_storage(), x.grad_fn.metadata["witness"])))
+        return 0
+
+    (ours, _, leaf), found = both(), []
+    gc.disable()
+    try:
+        first = gradients(ours, leaf, loss(ours, leaf, watch), create_graph=True)
+        assert [each() is None for each in found] == [True, False]
+        del first
+        assert found[1]() is None
+    finally:
+        gc.enable()

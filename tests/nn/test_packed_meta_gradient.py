@@ -91,7 +91,10 @@ def assert_near(ours, exact):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
     ("width", "activation", "size"),
-    [(5, nn.ReLU, (2, 3)), (27, nn.ReLU6, (3, 5)), (56, nn.ReLU, (1, 6)), (96, nn.ReLU6, (13, 14))],
+    [
+        *[(5, nn.ReLU, (2, 3)), (27, nn.ReLU6, (3, 5)), (56, nn.ReLU, (1, 6)), (96, nn.ReLU6, (13, 14))],
+        (128, nn.ReLU, (64, 65)),  # in several bands, and written past the cache
+    ],
 )
 def test_each_domains_meta_gradient(monkeypatch, packs, variant, dtype, width, activation, size):
     monkeypatch.setattr(plan, "backend_for", lambda _: native.load("cpu", variant))
