@@ -122,11 +122,9 @@ class _Gradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[MaybeTensor, ...]:
-        tensors = list(ctx.saved_tensors)
+        tensors, inbox = list(ctx.saved_tensors), ctx.input_inbox
         tensors[ctx.missing] = cotangent
-        is_handed_over = ctx.input_inbox and ctx.input_inbox.accepts(
-            Pending(ctx.kernels, cotangent, tensors[WEIGHT])
-        )
+        is_handed_over = inbox and inbox.accepts(Pending(ctx.kernels, cotangent, tensors[WEIGHT]))
         gradients = [
             _gradient_in(i, *tensors[:i], None, *tensors[i + 1 :], None, ctx.kernels)
             if need and not is_handed_over

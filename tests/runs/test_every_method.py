@@ -57,9 +57,9 @@ def test_results_have_the_methods_rows(trained, method):
 def test_replayed_and_resumed_steps_equal_eager_ones(images, trained, tmp_path, tmp_path_factory, flags):
     """Each method is stopped after the first step of each stage, whose rest is replayed from a new graph."""
     eager, show = trained(f"--method {flags}"), Bar.show
-    if flags in ("arm-ll", "mabn"):  # a recorder steers them to other kernels, which round differently
+    if flags.startswith(("arm-ll", "mabn")):  # a recorder steers them to kernels that round differently
         with Dispatched():
-            train_tiny(images, eager := tmp_path_factory.mktemp("eager"), "--method", flags)
+            train_tiny(images, eager := tmp_path_factory.mktemp("eager"), f"--method {flags}")
 
     def stop(bar, record):
         show(bar, record)
