@@ -12,7 +12,6 @@ from mabn_fast.adaptation.blend import in_turn
 from mabn_fast.adaptation.logits import logits_of
 from mabn_fast.adaptation.online import entropy, samples
 from mabn_fast.errors import UserError
-from mabn_fast.functional.packed import private_graph
 from mabn_fast.nn.inner_step import inner_gradients
 from mabn_fast.nn.norms import Norms
 
@@ -61,7 +60,7 @@ class GradientSteps(nn.Module):
 
 def outputs_by_domain(norms: Norms, tables: Tensor, images: Tensor) -> list[Any]:
     """`images` are each domain's in turn. With several domains, every output must have a row an image."""
-    with norms.lend(norms.columns(tables, in_turn(images, len(tables)))), private_graph():
+    with norms.lend(norms.columns(tables, in_turn(images, len(tables)))):
         return by_domain(norms.model(images), len(tables))
 
 

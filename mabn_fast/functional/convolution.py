@@ -116,7 +116,7 @@ class _Gradient(torch.autograd.Function):
         ctx.save_for_backward(*(inputs[i] if sum(needs) > need else None for i, need in enumerate(needs)))
         is_frozen = missing != WEIGHT and not needs[WEIGHT]
         may_hand_over = is_frozen and isinstance(ctx.kernels, Kernels) and ctx.kernels.hands_over
-        ctx.input_inbox = handover.inbox_of(inputs[DY - missing]) if may_hand_over else None
+        ctx.input_inbox = handover.inbox_of(inputs[DY - missing], missing == DY) if may_hand_over else None
         result = inputs[5][0] if inputs[5] else _compute(missing, *inputs[:5])
         return result.clone() if result._is_view() else result  # autograd forbids changing a view in place
 

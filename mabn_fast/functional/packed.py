@@ -52,7 +52,7 @@ def suits(plan: Plan, mask: MaybeTensor) -> bool:
 
 def run_checked(*inputs: Any, known: tuple[Tensor, MaybeTensor]) -> Tensor:
     """As that of frozen.py. Nothing else may hold x."""
-    handover.invite(y := _apply(*inputs, known)[0])
+    handover.invite(y := _apply(*inputs, known)[0], transposes=True)
     return y
 
 
@@ -96,7 +96,7 @@ class _Norm(torch.autograd.Function):
             raise NotImplementedError(_TOO_HIGH)
         else:
             gradients = _apply_grad(dy, pending and pending.images, link, *tables, pending, ctx, kept, want)
-            handover.invite(gradients[0])
+            handover.invite(gradients[0], transposes=False)
         return *gradients, *(None,) * 5
 
 
@@ -106,7 +106,8 @@ class _NormGrad(torch.autograd.Function):
         dy, images, _, *tables, pending, norm, kept, want = inputs
         ctx.facts, ctx.packing, x = norm.facts, norm.packing, kept.x
         kept.x, kept.packed = None, ctx.packing.room_for(x, kept.packed.mask)
-        ctx.kernels, ctx.input_inbox = pending and pending.kernels, pending and handover.inbox_of(images)
+        ctx.kernels = pending and pending.kernels
+        ctx.input_inbox = pending and handover.inbox_of(images, transposes=False)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tables, *kept.packed, pending and pending.weight)
         return ctx.packing.backward(_layer(ctx, *tables), kept.packed, dy, pending, want, x)

@@ -79,9 +79,8 @@ def new_activation(like: Tensor, is_second: bool = False, strides: tuple[int, ..
     roomy = like.new_empty(like.numel() + 2 * page)
     # DLPack wraps the part in a storage of its own size, so that nothing which saves it sees the rest.
     part = torch.from_dlpack(to_dlpack(roomy.narrow(0, page // 2 if is_second else 0, like.numel())))
-    return part.as_strided(
-        like.shape, strides or like.stride()
-    ).detach()  # or it could not be changed in place
+    view = part.as_strided(like.shape, strides or like.stride())
+    return view.detach()  # autograd forbids changing a view in place
 
 
 def new_sums(problem: Problem, like: Tensor) -> Tensor:

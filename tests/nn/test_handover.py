@@ -1,7 +1,6 @@
 """A norm's backward kernel runs its reader's convolution, unless a program could tell."""
 
 import copy
-import gc
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -148,6 +147,16 @@ def after_a_pass_that_stopped_short(model, leaf):
     return torch.autograd.grad(5 * total, bias, retain_graph=True), gradients(model, leaf, total)
 
 
+def as_a_cotangent(model, leaf):
+    """The reader is then a transposed convolution, as in a decoder with tied weights."""
+
+    def decoded(x):
+        z = torch.ones_like(x, requires_grad=True)
+        return torch.autograd.grad(model.conv(z), z, x, create_graph=True)[0].sin()
+
+    return gradients(model, leaf, loss(model, leaf, decoded))
+
+
 def from_several_threads(model, leaf):
     total = loss(model, leaf)
     with ThreadPoolExecutor(4) as pool:
@@ -169,7 +178,7 @@ def with_a_trained_reader(model, leaf):
     [
         *(hooked, retaining, asking_for_it, edited_in_place, read_by_several_convolutions, checkpointed),
         *(with_a_convolution_after_the_reader, after_a_pass_that_stopped_short, from_several_threads),
-        with_a_trained_reader,
+        *(as_a_cotangent, with_a_trained_reader),
     ],
 )
 def test_programs_see_what_they_would_in_stock(program):
@@ -189,18 +198,32 @@ def test_a_weight_edited_before_a_backward_pass_is_refused(order):
             total.backward()
 
 
-def test_the_graph_keeps_neither_the_input_nor_itself_alive():
+def to_the_end(model, leaf, total):
+    return gradients(model, leaf, total, create_graph=True)
+
+
+def to_a_bias(model, leaf, total):
+    return torch.autograd.grad(total, model.second[0].bias, create_graph=True)
+
+
+def into_an_error(model, leaf, total):
+    model.second[0].bias.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        to_the_end(model, leaf, total)
+    return total
+
+
+@pytest.mark.parametrize("differentiate", [to_the_end, to_a_bias, into_an_error])
+def test_the_graph_keeps_neither_the_input_nor_itself_alive(differentiate):
     def watch(x):
         x.grad_fn.metadata["witness"] = torch.ones(1)
         found.extend(map(weakref.ref, (x.untyped_storage(), x.grad_fn.metadata["witness"])))
         return 0
 
     (ours, _, leaf), found = both(), []
-    gc.disable()
-    try:
-        first = gradients(ours, leaf, loss(ours, leaf, watch), create_graph=True)
-        assert [each() is None for each in found] == [True, False]
-        del first
-        assert found[1]() is None
-    finally:
-        gc.enable()
+    ours.second[0].bias.requires_grad_()
+    result = differentiate(ours, leaf, loss(ours, leaf, watch))
+    assert [each() is None for each in found] == [True, False]
+    del result
+    torch.ones(1, requires_grad=True).backward()  # the engine holds a failed pass's work until its next one
+    assert found[1]() is None
