@@ -129,6 +129,17 @@ int64_t winograd_shares(const Correlation& job, int64_t tile);  // each [outputs
 void run_winograd(const Convolution& job, int64_t tile);  // a tile has 3 or 4 outputs a side
 void run_winograd(const Correlation& job, int64_t tile);
 
+// ---- pooling.cpp: channels last
+
+struct Pooling {
+  bool is_double;
+  Images x, y;
+  Axis down, across;
+  void* indices;  // or null: each maximum's pixel, as an integer of y's size
+};
+
+void run(const Pooling& job);
+
 // ---- layout.cpp: [matrices, rows, columns] to [matrices, columns, rows]
 
 struct Transpose {

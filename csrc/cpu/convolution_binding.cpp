@@ -144,6 +144,14 @@ Tensor correlate(Tensor x, Tensor dy, Sizes geometry) {
   return shares;
 }
 
+void max_pool(Tensor x, Tensor y, MaybeTensor indices, Sizes geometry) {
+  const Geometry g(geometry);
+  const Images from = images_of(x), to = images_of(y);
+  STD_TORCH_CHECK(from.channels_last && to.channels_last && from.count == to.count && from.channels == to.channels,
+                  "expected this batch's result, with channels last");
+  run(Pooling{is_double(x, y), from, to, g.down, g.across, Unpacker(y, std::nullopt, 1, true).activation(indices)});
+}
+
 // A dense batch in its other layout.
 Tensor move_channels(Tensor x) {
   const Images from = images_of(x);
@@ -178,6 +186,7 @@ void convolve_into(Sink& sink, const Tensor& x, const Tensor& weight, const Tens
     m.impl("convolve_winograd", TORCH_BOX(&convolve<Winograd>));     \
     m.impl("correlate_depthwise", TORCH_BOX(&correlate<Depthwise>)); \
     m.impl("correlate_winograd", TORCH_BOX(&correlate<Winograd>));   \
+    m.impl("max_pool", TORCH_BOX(&max_pool));                        \
     m.impl("move_channels", TORCH_BOX(&move_channels));              \
   }
 MABN_REGISTER_CONVOLUTIONS(MABN_NAMESPACE)

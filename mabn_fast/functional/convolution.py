@@ -59,7 +59,7 @@ def _chosen(backend: Backend | None, dtype: torch.dtype, *call: Any) -> Kernels 
 
 def _foreign(weight_shape: Sequence[int], *options: Any) -> Foreign:
     axes = len(weight_shape) - 2
-    return Foreign(axes, (*(_each_axis(option, axes) for option in options[:3]), options[3]))
+    return Foreign(axes, (*(each_axis(option, axes) for option in options[:3]), options[3]))
 
 
 def run(kernels: Kernels | Stock | Foreign, x: Tensor, weight: Tensor, bias: MaybeTensor) -> Tensor:
@@ -88,7 +88,7 @@ def _is_cast(x: Tensor) -> bool:
     return device_type != "meta" and torch.is_autocast_enabled(device_type) and x.dtype != torch.float64
 
 
-def _each_axis(option: Any, axes: int) -> tuple[int, ...]:
+def each_axis(option: Any, axes: int) -> tuple[int, ...]:
     values = tuple(option) if isinstance(option, (tuple, list)) else (option,)
     return values * axes if len(values) == 1 else values
 

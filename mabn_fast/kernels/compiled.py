@@ -16,6 +16,7 @@ from torch.utils.dlpack import to_dlpack
 from mabn_fast.kernels.activations import GATED, Activation, operands
 from mabn_fast.kernels.convolution import Kernels, Stock, Use
 from mabn_fast.kernels.interface import Derivative, MaybeTensor, Normaliser, Problem, Running, table_dtype
+from mabn_fast.kernels.pooling import MaxPool
 
 _PROBLEM = "Tensor? domain, int num_domains, bool channels_last"
 _OPTIONS = f"{_PROBLEM}, float eps, int activation, float slope"
@@ -92,7 +93,7 @@ class Compiled:
     """Declares the operators `mabn_fast_<variant>::*`. Its creator registers their kernels."""
 
     layer_operators: tuple[Callable[..., Any], ...] = ()
-    move_channels: Callable[[Tensor], Tensor] | None = None
+    max_pool: MaxPool | None = None
 
     def __init__(self, name: str, variant: str) -> None:
         self.name, self.variant = name, variant

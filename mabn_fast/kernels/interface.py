@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mabn_fast.kernels.activations import Activation
 from mabn_fast.kernels.convolution import Kernels, Stock, Use
+from mabn_fast.kernels.pooling import MaxPool
 
 MaybeTensor = Tensor | None
 
@@ -65,9 +66,9 @@ class Running:
 
 class Backend(Protocol):
     name: str
-    # Where it has them: a whole layer's two operators, and one that gives a dense batch its other layout.
+    # Where it has them: a whole layer's two operators, and a max-pool.
     layer_operators: tuple[Callable[..., Any], ...]
-    move_channels: Callable[[Tensor], Tensor] | None
+    max_pool: MaxPool | None
     blend: Callable[..., None] | None  # the operator of blend.py
 
     def forward(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from mabn_fast.kernels import convolution, packed
+from mabn_fast.kernels import convolution, packed, pooling
 from mabn_fast.kernels.compiled import Compiled
 from mabn_fast.kernels.convolution import Kernels, Stock, Use
 
@@ -39,7 +39,7 @@ class Cpu(Native):
         super().__init__(name, variant)
         convolution.declare(variant)
         self.packing = packed.Packing(variant)
-        self.move_channels = getattr(torch.ops, f"mabn_fast_{variant}").move_channels.default
+        self.max_pool = pooling.MaxPool(variant)
 
     def convolution(self, stock: Stock, dtype: torch.dtype, channels_last: bool, use: Use) -> Kernels | Stock:
         return convolution.fastest(self.variant, stock, dtype, channels_last, use)

@@ -13,6 +13,7 @@ from torch import Tensor
 from mabn_fast.kernels.activations import GATED, Activation
 from mabn_fast.kernels.convolution import Stock, Use
 from mabn_fast.kernels.interface import Derivative, MaybeTensor, Normaliser, Problem, Running, table_dtype
+from mabn_fast.kernels.pooling import MaxPool
 
 
 def _counts(problem: Problem, x: Tensor) -> Tensor:
@@ -103,7 +104,7 @@ def _times_derivative(
 class Reference:
     name = "reference"
     layer_operators: tuple[Callable[..., Any], ...] = ()
-    move_channels: Callable[[Tensor], Tensor] | None = None
+    max_pool: MaxPool | None = None
     blend: Callable[..., None] | None = None
 
     def forward(

@@ -36,6 +36,7 @@ from mabn_fast.functional.statistics import ImageMoments
 from mabn_fast.kernels import convolution as kernels
 from mabn_fast.kernels import native
 from mabn_fast.kernels.packed import Layer, Packing
+from mabn_fast.kernels.pooling import MaxPool
 from mabn_fast.nn import batch_norm
 from mabn_fast.nn.norms import Columns, Measuring, Norms
 
@@ -372,28 +373,39 @@ def test_replayed_passes(monkeypatch):
 
 def test_pooling(monkeypatch):
     monkeypatch.setattr(pooling, "_FEWEST_VALUES", 0)
-    with reaching_every_line(pooling):
-        for seed in range(150):
+    with reaching_every_line(pooling, MaxPool.__call__):
+        for seed in range(300):
             draw = Draw(seed)
+            on_a_drawn_instruction_set(monkeypatch, seed)
             taps = draw.one(2, 3, draw.each(2, 2, 3))
-            options = draw.one(None, 1, draw.each(2, 1, 2, 3)), draw.each(2, 0, 1), draw.one(1, 2)
+            options = draw.one(None, 1, draw.each(2, 1, 2, 3)), draw.each(2, 0, 1), draw.one(1, 1, 2)
             layer = nn.MaxPool2d(taps, *options, ceil_mode=draw.one(False, True))
             size = (182, 183) if seed % 50 == 0 else draw.each(2, 5, 6, 9)  # indices of over 16 bits
-            shape = *draw.one((), (1,), (3,)), draw.one(1, 3, 8, 19), *size
+            shape = *draw.one((), (1,), (3,)), draw.one(1, 3, 8, 19, 32), *size
             dtype = draw.one(torch.float32, torch.float64)
             draw.compare(nn.Sequential(layer), [draw.tensor(shape, dtype)], dtype)
 
 
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("shape", [(2, 9, 31, 33), (1, 4100, 2, 2), (3, 16, 2, 200)])
-def test_pooling_planes_keeps_torchs_ties_nan_and_layout(shape, trains):
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_pooling_keeps_torchs_ties_nan_and_layout(shape, trains, layout):
     stock, x = nn.Sequential(nn.MaxPool2d(3, 2, 1)), torch.randn(shape).round()
-    x = x.where(x < 2, torch.nan).requires_grad_(trains)
-    assert pooling._channel_mover(x)
+    x = x.where(x < 2, torch.nan).where(x != 0, -torch.inf)
+    x = x.contiguous(memory_format=layout).requires_grad_(trains)
+    assert pooling._suits_our_kernel(x)
     ours, theirs = convert(stock)(x), stock(x)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True, check_stride=True)
     if trains:
         assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (ours, theirs)))
+
+
+@pytest.mark.parametrize("options", [(3, 2, 2), (40,), (2, -1), ((2, 2, 2),)])
+def test_pooling_refuses_what_torch_does(options):
+    stock, x = nn.Sequential(nn.MaxPool2d(*options)), torch.randn(2, 16, 32, 32)
+    for model in stock, convert(stock):
+        with pytest.raises(RuntimeError):
+            model(x)
 
 
 def draw_batch_norm(draw, dtype):
