@@ -135,7 +135,7 @@ struct Pooling {
   bool is_double;
   Images x, y;
   Axis down, across;
-  void* indices;  // or null: each maximum's pixel, as an integer of y's size
+  void* indices;  // or null: each maximum's pixel, as an integer as wide as y's values
 };
 
 void run(const Pooling& job);

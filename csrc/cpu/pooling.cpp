@@ -1,4 +1,4 @@
-// A max-pool with channels last. torch's always writes 64-bit indices, which are twice the size of its result.
+// A max-pool with channels last. torch's always writes 64-bit indices, which in fp32 are twice its result's size.
 #include <limits>
 
 #include "kernels.h"

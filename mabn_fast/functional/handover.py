@@ -18,7 +18,7 @@ _current_pass = torch._C._current_graph_task_id
 
 
 class Inbox:
-    """On the node that made a tensor."""
+    """On the node that made a tensor. Its backward pass `transposes` what it gets, or else convolves it."""
 
     def __init__(self, y: Any, transposes: bool) -> None:
         y.register_hook(lambda _: None).remove()  # which leaves the dict that later hooks go into

@@ -18,34 +18,38 @@ _FEWEST_CHANNELS, _FEWEST_VALUES = 8, 1 << 14  # that repay the call, and two ch
 
 def max_pool2d(x: Tensor, *options: Any) -> Tensor:
     """The options are the kernel's size, stride, padding, dilation and `ceil_mode`. For eager calls only."""
-    options = options[0], options[1] or options[0], *options[2:]
-    if is_plain(x) and x.requires_grad and torch.is_grad_enabled():
+    taps, stride, padding, dilation = (each_axis(option, 2) for option in options[:4])
+    are_plain = {*map(type, taps + stride + padding + dilation)} == {int} and type(options[4]) is bool
+    if not (are_plain and is_plain(x)):
+        return nn.functional.max_pool2d(x, *options)
+    options = taps, stride or taps, padding, dilation, options[4]
+    if x.requires_grad and torch.is_grad_enabled():
         return _MaxPool.apply(x, options)
     return _pooled(x, options, with_indices=False)[0]
 
 
 def _pooled(x: Tensor, options: tuple[Any, ...], with_indices: bool) -> tuple[Tensor, Any]:
-    if _suits_our_kernel(x) and (pool := plan.backend_now(x.device).max_pool):
-        taps, stride, padding, dilation = (each_axis(option, 2) for option in options[:4])
-        if dilation == (1, 1):
-            size = _pooled_size(x.shape[2:], taps, stride, padding, dilation, options[4])
-            return pool(x, (*taps, *stride, *padding), size, with_indices)
+    taps, stride, padding, dilation, _ = options
+    if dilation == (1, 1) and _suits_our_kernel(x) and (pool := plan.backend_now(x.device).max_pool):
+        return pool(x, (*taps, *stride, *padding), _pooled_size(x.shape[2:], *options), with_indices)
     if with_indices:
         return nn.functional.max_pool2d(x, *options, return_indices=True)
     return nn.functional.max_pool2d(x, *options), None
 
 
 def _suits_our_kernel(x: Tensor) -> bool:
-    return (
-        (is_plain(x) and x.is_cpu and x.dim() == 4 and x.dtype in (torch.float32, torch.float64))
-        and (x.is_contiguous() != x.is_contiguous(memory_format=torch.channels_last))
-        and (x.shape[1] >= _FEWEST_CHANNELS and _FEWEST_VALUES <= x.numel() < 2**31 * _FEWEST_CHANNELS)
-    )
+    if not (x.is_cpu and x.dim() == 4 and x.dtype in (torch.float32, torch.float64)):
+        return False
+    _, channels, height, width = x.shape
+    if channels < _FEWEST_CHANNELS or x.numel() < _FEWEST_VALUES or not 1 < height * width <= 2**31:
+        return False
+    # torch's choice of layout also heeds the strides of axes of size 1.
+    return x.is_contiguous() or x.stride() == (height * width * channels, 1, width * channels, channels)
 
 
 @lru_cache(maxsize=256)
 def _pooled_size(size: torch.Size, *options: Any) -> torch.Size:
-    """From torch, which so refuses whatever is wrong."""
+    """Asks torch, so that bad options raise its errors."""
     return nn.functional.max_pool2d(torch.empty(0, 1, *size, device="cpu"), *options).shape[2:]
 
 

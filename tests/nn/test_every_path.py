@@ -10,6 +10,7 @@ import re
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from draws import Draw, reaching_every_line
@@ -379,7 +380,9 @@ def test_pooling(monkeypatch):
             on_a_drawn_instruction_set(monkeypatch, seed)
             taps = draw.one(2, 3, draw.each(2, 2, 3))
             options = draw.one(None, 1, draw.each(2, 1, 2, 3)), draw.each(2, 0, 1), draw.one(1, 1, 2)
-            layer = nn.MaxPool2d(taps, *options, ceil_mode=draw.one(False, True))
+            layer = nn.MaxPool2d(
+                np.int64(2) if seed % 41 == 0 else taps, *options, ceil_mode=draw.one(False, True)
+            )
             size = (182, 183) if seed % 50 == 0 else draw.each(2, 5, 6, 9)  # indices of over 16 bits
             shape = *draw.one((), (1,), (3,)), draw.one(1, 3, 8, 19, 32), *size
             dtype = draw.one(torch.float32, torch.float64)
@@ -400,12 +403,24 @@ def test_pooling_keeps_torchs_ties_nan_and_layout(shape, trains, layout):
         assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (ours, theirs)))
 
 
-@pytest.mark.parametrize("options", [(3, 2, 2), (40,), (2, -1), ((2, 2, 2),)])
+@pytest.mark.parametrize(
+    "options", [(3, 2, 2), (40,), (2, -1), (2, 0), ((2, 2, 2),), (2.0,), (2, 2, 0, True)]
+)
 def test_pooling_refuses_what_torch_does(options):
     stock, x = nn.Sequential(nn.MaxPool2d(*options)), torch.randn(2, 16, 32, 32)
-    for model in stock, convert(stock):
-        with pytest.raises(RuntimeError):
-            model(x)
+    convert(nn.Sequential(nn.MaxPool2d(2)))(x)  # whose options are equal to some of those
+    with pytest.raises((RuntimeError, TypeError)) as refusal:
+        stock(x)
+    with pytest.raises(refusal.type):
+        convert(stock)(x)
+
+
+@pytest.mark.parametrize("taps", [2, np.int64(2)])
+def test_pooling_one_image_that_came_with_its_channels_last(taps):
+    stock, x = nn.Sequential(nn.MaxPool2d(taps)), torch.randn(32, 32, 16, requires_grad=True)
+    ours, theirs = (model(x.permute(2, 0, 1)[None]) for model in (convert(stock), stock))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=True)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (ours, theirs)))
 
 
 def draw_batch_norm(draw, dtype):
