@@ -116,11 +116,15 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
     STD_TORCH_CHECK(x && is_beside(*statistics, dy, table_type(dy.scalar_type()), {3, channels}, {channels, 1}),
                     "expected x and its statistics");
     job.norm.mean = row(*statistics, 0), job.norm.var = row(*statistics, 1);
+    // A CPU is bound by the gate's arithmetic. So the first sweep leaves g for the second, if that rounds nothing.
+    const bool keeps_g = dy.is_cpu() && dx && job.derivative.activation.is_gated() && dy.element_size() > 2;
+    if (keeps_g) job.dresidual = in.activation(dresidual ? dresidual : dx);
     Device::run(job, dy);
+    if (keeps_g) job.dy = job.dresidual, job.derivative = {};
     job.p = in.table(dweight), job.q = in.table(dbias), job.share = row(*statistics, 2);
     job.dweight = job.dbias = nullptr;
   }
-  job.dx = in.activation(dx), job.dresidual = in.activation(dresidual);
+  job.dx = in.activation(dx), job.dresidual = job.dresidual ? nullptr : in.activation(dresidual);
   if (job.dx || job.dresidual || job.dweight) Device::run(job, dy);
   return {dx, dresidual, dweight, dbias};
 }

@@ -24,11 +24,7 @@ void compute(const Forward& job) {
       return Terms<decltype(z)>{};
     });
   };
-  if constexpr (std::is_same_v<T, float>) {  // mobile networks' two, for which a call would cost the most
-    if (job.activation.kind == Activation::Silu) return sweep_with(Inlined<Activation::Silu>{});
-    if (job.activation.kind == Activation::Hardswish) return sweep_with(Inlined<Activation::Hardswish>{});
-  }
-  sweep_with([f = job.activation, mask = job.mask](const auto at, auto z) MABN_ALWAYS {
+  with_inlined<T>(job.activation, sweep_with, [f = job.activation, mask = job.mask](const auto at, auto z) MABN_ALWAYS {
     if (f.kind == Activation::Relu) [[likely]] return at.rectify({Activation::Relu}, z, mask);
     if (f.kind == Activation::None) return z;
     if (f.kind == Activation::Relu6) return at.rectify({Activation::Relu6}, z, mask);
@@ -47,21 +43,26 @@ void compute(const Backward& job) {
   const A *mean = k.mean, *scale = k.scale, *slope = k.slope, *q = k.shift, *bias = k.bias;
   const bool shifted = job.p.data || job.q.data;
   const bool is_exact = !m.activation.is_gated() && m.activation.kind != Activation::LeakyRelu;
-  const auto totals = sweep<T, A>(job.problem, job.dweight, on_cache_lines(job.dx, job.dresidual), [=] BODY(at) {
-    auto g = at.read(job.dy);
-    const auto centred = at.read(job.x) - at.coefficient(mean);
-    if (m.mask) {
-      at.mask(m, g);
-    } else if (m.activation.is_gated()) [[unlikely]] {
-      const auto z = normalised(centred, at.coefficient(scale), at.coefficient(bias)) + at.read(m.residual);
-      g = gated_gradient(m.activation, z, g);
-    }
-    const auto sloped = job.p.data ? centred : decltype(centred){};  // or an infinite x gives 0 * inf
-    if (job.dx)
-      at.write(job.dx, shifted ? pulled_back(g, at.coefficient(scale), sloped, at.coefficient(slope), at.coefficient(q))
-                               : g * at.coefficient(scale));
-    if (job.dresidual) at.write(job.dresidual, g, is_exact);
-    return Terms<decltype(g)>{g * centred, g};
+  const auto sweep_with = [&](auto times_derivative) {
+    return sweep<T, A>(job.problem, job.dweight, on_cache_lines(job.dx, job.dresidual), [=] BODY(at) {
+      const auto centred = at.read(job.x) - at.coefficient(mean);
+      const auto z = [&]() MABN_ALWAYS {
+        return normalised(centred, at.coefficient(scale), at.coefficient(bias)) + at.read(m.residual);
+      };
+      const auto g = times_derivative(at, z, at.read(job.dy));
+      const auto sloped = job.p.data ? centred : decltype(centred){};  // or an infinite x gives 0 * inf
+      if (job.dx)
+        at.write(job.dx, shifted
+                             ? pulled_back(g, at.coefficient(scale), sloped, at.coefficient(slope), at.coefficient(q))
+                             : g * at.coefficient(scale));
+      if (job.dresidual) at.write(job.dresidual, g, is_exact);
+      return Terms<std::decay_t<decltype(g)>>{g * centred, g};
+    });
+  };
+  const auto totals = with_inlined<T>(m.activation, sweep_with, [m](const auto at, const auto& z, auto dy) MABN_ALWAYS {
+    if (m.activation.is_gated()) [[unlikely]] return gated_gradient(m.activation, z(), dy);
+    at.mask(m, dy);
+    return dy;
   });
   for_each_total(job.problem, totals, [&](int64_t i, double weighted, double plain) {
     static_cast<A*>(job.dweight)[i] = weighted * k.s[i];
