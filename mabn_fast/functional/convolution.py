@@ -125,8 +125,9 @@ class _Gradient(torch.autograd.Function):
         tensors, inbox = list(ctx.saved_tensors), ctx.input_inbox
         tensors[ctx.missing] = cotangent
         is_handed_over = inbox and inbox.accepts(Pending(ctx.kernels, cotangent, tensors[WEIGHT]))
+        gradient_in = _gradient_in if torch.is_grad_enabled() or not is_eager() else _compute
         gradients = [
-            _gradient_in(i, *tensors[:i], None, *tensors[i + 1 :], None, ctx.kernels)
+            gradient_in(i, *tensors[:i], None, *tensors[i + 1 :], None, ctx.kernels)
             if need and not is_handed_over
             else None
             for i, need in enumerate(ctx.needs_input_grad[1:4])

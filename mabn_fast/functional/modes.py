@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _OLD_VMAP: Any = torch._C._parse_dispatch_key("VmapMode")  # behind `is_grads_batched` and `vectorize=True`
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 _KNOW_ONLY_TORCH = "torch.utils.checkpoint", "torch.autograd.graph"  # the homes of two dispatch modes
 
 
@@ -29,9 +30,9 @@ def is_eager() -> bool:
     """Whether operators simply run: no compiler, tracer, transform or fake mode needs to understand them."""
     return not (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or is_transformed()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or (torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_FAKE) is not None)
     )
 
 

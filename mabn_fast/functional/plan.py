@@ -70,9 +70,10 @@ def quick_apply(function: Any) -> Callable[..., Any]:
 
 def records_gradient(*tensors: MaybeTensor) -> bool:
     """Whether a call must go through autograd, which costs more than a small layer's kernel."""
-    return is_transformed() or (
-        torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    )
+    for t in tensors if torch.is_grad_enabled() else ():
+        if t is not None and t.requires_grad:
+            return True
+    return is_transformed()
 
 
 def snapshots(*tensors: MaybeTensor) -> list[Any]:

@@ -26,19 +26,20 @@ class Steps:
 
     def _mabn_feed(self, module: Any, value: Any) -> Any:
         """`module(value)`, left as a chain where a later layer might join it."""
-        role = layers.role(module) if isinstance(value, (Chain, Tensor)) else None
+        is_chain = isinstance(value, Chain)
+        if is_chain and value.norm is not None and (activation := fusable_kind(module)):
+            return value.run(activation)
+        role = layers.role(module) if is_chain or isinstance(value, Tensor) else None
         if role == "sequence" and isinstance(module, FusedSequence):
             return module._mabn_feed_all(value)
         if role == "identity":
             return value
-        if isinstance(value, Chain):
+        if is_chain:
             if value.norm is None and role == "norm":
                 value.norm, value.meets_norm = module, True
                 return value
             if value.norm is None:
                 value.meets_norm = layers.is_norm(module)
-            elif activation := fusable_kind(module):
-                return value.run(activation)
             value = value.run()
         if role == "unit":
             return module._mabn_unsettled(value)
