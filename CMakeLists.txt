@@ -21,7 +21,7 @@ endfunction()
 # Each instruction set is a library of its own, so the linker can't hand one's code to another.
 function(add_cpu_operators name)
   add_operators(${name} csrc/cpu/kernels.cpp csrc/cpu/blend.cpp csrc/cpu/binding.cpp csrc/cpu/packed.cpp
-                csrc/cpu/direct.cpp csrc/cpu/depthwise.cpp csrc/cpu/winograd.cpp csrc/cpu/writer.cpp
+                csrc/cpu/direct.cpp csrc/cpu/grouped.cpp csrc/cpu/winograd.cpp csrc/cpu/writer.cpp
                 csrc/cpu/pooling.cpp csrc/cpu/layout.cpp csrc/cpu/convolution_binding.cpp)
   target_compile_options(${name} PRIVATE -O3 -Wall -fno-math-errno ${ARGN}
                          $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

@@ -113,11 +113,12 @@ inline bool is_stem(const Convolution& job) {
 
 void run_direct(const Convolution& job);
 
-// ---- depthwise.cpp: a group for each channel
+// ---- grouped.cpp: groups of 1, 4 or 8 inputs, and as many outputs
+
+void run_grouped(const Convolution& job, int64_t group);
 
 int64_t depthwise_shares(const Correlation& job);  // each [rows, columns, channels]
 
-void run_depthwise(const Convolution& job);
 void run_depthwise(const Correlation& job);
 
 // ---- winograd.cpp: one group, 3 x 3 taps, stride 1 and padding 1. x and dy are channels last

@@ -11,7 +11,7 @@ namespace {
 using torch::headeronly::MemoryFormat;
 using Sizes = std::vector<int64_t>;
 
-enum Algorithm { Direct, Depthwise, Winograd };
+enum Algorithm { Direct, Grouped, Winograd };
 
 // An operator's `int[] geometry`, for the convolution itself even in a call for a gradient.
 struct Geometry {
@@ -86,20 +86,24 @@ Weight packed(const Tensor& weight, const Tensor& strips) {
 Convolution convolution_of(Algorithm kind, const Tensor& x, const Tensor& weight, const Images& to, const Geometry& g,
                            bool transposed) {
   const Images from = images_of(x);
-  const int outputs = transposed && kind != Depthwise, inputs = 1 - outputs;  // the weight's axes
+  const int outputs = transposed, inputs = 1 - outputs;  // the weight's axes
   STD_TORCH_CHECK(weight.dim() == 4 && weight.size(2) == g.down.taps && weight.size(3) == g.across.taps &&
-                      (kind == Depthwise ? weight.size(0) == from.channels && weight.size(1) == 1
-                                         : weight.size(inputs) == from.channels),
+                      weight.size(kind == Grouped ? 0 : inputs) == from.channels,
                   "expected a weight for these channels and taps");
-  STD_TORCH_CHECK(to.count == from.count && to.channels == weight.size(outputs),
+  STD_TORCH_CHECK(to.count == from.count && to.channels == weight.size(kind == Grouped ? 0 : outputs),
                   "expected a result for this batch and weight");
   const Weight w{weight.data_ptr(), weight.stride(outputs), weight.stride(inputs), weight.stride(2), weight.stride(3)};
   return {is_double(x, weight), transposed, from, to, w, g.down, g.across, {}};
 }
 
-void launch(Algorithm kind, const Convolution& job, const Geometry& g) {
+void check_grouped(const Convolution& job, int64_t group) {
+  STD_TORCH_CHECK((group == 1 || group == 4 || group == 8) && job.x.channels % group == 0,
+                  "expected whole groups of 1, 4 or 8 channels");
+}
+
+void launch(Algorithm kind, const Convolution& job, const Tensor& weight, const Geometry& g) {
   if (kind == Direct) check_direct(job), run_direct(job);
-  if (kind == Depthwise) run_depthwise(job);
+  if (kind == Grouped) check_grouped(job, weight.size(1)), run_grouped(job, weight.size(1));
   if (kind == Winograd) check_winograd(job.x, job.y, g), run_winograd(job, g.tile);
 }
 
@@ -123,7 +127,7 @@ void convolve(Tensor x, Tensor weight, Tensor y, Sizes geometry, bool transposed
                 .moments = in.values(moments, 2 * to.count * to.channels)};
   check_domains(in.problem);
   if (strips) job.weight = (job.is_double ? packed<double> : packed<float>)(weight, *strips);
-  launch(Kind, job, g);
+  launch(Kind, job, weight, g);
 }
 
 // Shares of the weight's gradient: [shares, outputs, rows, columns, inputs],
@@ -133,14 +137,14 @@ Tensor correlate(Tensor x, Tensor dy, Sizes geometry) {
   const Geometry g(geometry);
   Correlation job{is_double(x, dy), images_of(x), images_of(dy), g.down, g.across, nullptr};
   STD_TORCH_CHECK(
-      job.x.count == job.dy.count && (Kind == Depthwise ? job.x.channels == job.dy.channels : job.dy.channels_last),
+      job.x.count == job.dy.count && (Kind == Grouped ? job.x.channels == job.dy.channels : job.dy.channels_last),
       "expected the gradient of this batch's result");
   if (Kind == Winograd) check_winograd(job.x, job.dy, g);
-  Tensor shares = empty(Kind == Depthwise ? Sizes{depthwise_shares(job), g.down.taps, g.across.taps, job.x.channels}
+  Tensor shares = empty(Kind == Grouped ? Sizes{depthwise_shares(job), g.down.taps, g.across.taps, job.x.channels}
                                           : Sizes{winograd_shares(job, g.tile), job.dy.channels, 3, 3, job.x.channels},
                         x, false);
   job.shares = shares.data_ptr();
-  Kind == Depthwise ? run_depthwise(job) : run_winograd(job, g.tile);
+  Kind == Grouped ? run_depthwise(job) : run_winograd(job, g.tile);
   return shares;
 }
 
@@ -172,7 +176,7 @@ void convolve_into(Sink& sink, const Tensor& x, const Tensor& weight, const Tens
   const Images to{nullptr, y.size(0), y.size(1), y.size(2), y.size(3), true};
   Convolution job = convolution_of(Algorithm(algorithm), x, weight, to, g, transposed);
   job.finish.sink = &sink;
-  launch(Algorithm(algorithm), job, g);
+  launch(Algorithm(algorithm), job, weight, g);
 }
 
 }  // namespace mabn::cpu
@@ -182,9 +186,9 @@ void convolve_into(Sink& sink, const Tensor& x, const Tensor& weight, const Tens
   STABLE_TORCH_LIBRARY_IMPL(space, CPU, m) {                         \
     using namespace mabn::cpu;                                       \
     m.impl("convolve_direct", TORCH_BOX(&convolve<Direct>));         \
-    m.impl("convolve_depthwise", TORCH_BOX(&convolve<Depthwise>));   \
+    m.impl("convolve_grouped", TORCH_BOX(&convolve<Grouped>));       \
     m.impl("convolve_winograd", TORCH_BOX(&convolve<Winograd>));     \
-    m.impl("correlate_depthwise", TORCH_BOX(&correlate<Depthwise>)); \
+    m.impl("correlate_depthwise", TORCH_BOX(&correlate<Grouped>));   \
     m.impl("correlate_winograd", TORCH_BOX(&correlate<Winograd>));   \
     m.impl("max_pool", TORCH_BOX(&max_pool));                        \
     m.impl("move_channels", TORCH_BOX(&move_channels));              \

@@ -21,13 +21,13 @@ _CONVOLVE = (
 _CORRELATE = "(Tensor x, Tensor dy, int[] geometry) -> Tensor"
 _SCHEMAS = {
     "convolve_direct": _CONVOLVE,
-    "convolve_depthwise": _CONVOLVE,
+    "convolve_grouped": _CONVOLVE,
     "convolve_winograd": _CONVOLVE,
     "correlate_depthwise": _CORRELATE,
     "correlate_winograd": _CORRELATE,
     "move_channels": "(Tensor x) -> Tensor",
 }
-_ALGORITHMS = "direct", "depthwise", "winograd"  # as in convolution_binding.cpp
+_ALGORITHMS = "direct", "grouped", "winograd"  # as in convolution_binding.cpp
 _CHANNEL_STEP, _STEM_CHANNELS, SINK_CHANNELS = 32, 16, 16  # as in convolution.h
 # Measured on an AVX2 EPYC. The costs are in multiplications for each pair of channels.
 _FILTER_COST, _TRANSFORM_COST = 300, 16
@@ -35,6 +35,7 @@ _NONZERO = 0.5  # what skipping leaves of the direct kernel's cost, after a trai
 _FEWEST_PIXELS, _FEWEST_CHANNELS, _FEWEST_PRODUCTS = 4, 64, 1 << 23
 _CHEAP_IN_TORCH = 20480  # values of one image, up to which torch itself uses a plain matrix product
 _MOST_TERMS, _TERMS_A_CHANNEL = 4096, 64  # in a weight's gradient of ours. With more pixels, torch wins
+_NARROW_GROUPS = 4, 8  # their channels, as in grouped.cpp. On wider ones, torch is as fast
 _PACKED_PIXELS = 800  # with more, rearranging the weight costs too little to be worth a second copy of it
 _TUNED_VARIANTS = ("avx2", "avx512")  # on the baseline, only Winograd's algorithm is sure to beat torch
 _LAYOUTS = torch.contiguous_format, torch.channels_last
@@ -166,10 +167,9 @@ class Kernels:
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
         return self.stock.correlate(x, dy).contiguous(memory_format=self.layout)
 
-    def _shares(self, x: Tensor, dy: Tensor) -> Tensor:
+    def _shares(self, correlate: Any, x: Tensor, dy: Tensor) -> Tensor:
         """The weight's gradient in the kernel's own order of axes."""
-        correlate = getattr(self._operators, f"correlate_{self.algorithm}").default
-        shares = correlate(self._readable(x), self._readable(dy), self._geometry)
+        shares = correlate.default(self._readable(x), self._readable(dy), self._geometry)
         return shares[0] if len(shares) == 1 else shares.sum(0)
 
     def _readable(self, images: Tensor) -> Tensor:
@@ -205,16 +205,21 @@ class Winograd(Kernels):
     algorithm = "winograd"
 
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
-        return self._laid_out(self._shares(x, dy).permute(0, 3, 1, 2))
+        return self._laid_out(self._shares(self._operators.correlate_winograd, x, dy).permute(0, 3, 1, 2))
 
 
-class Depthwise(Kernels):
-    """For a filter on each channel."""
+class Grouped(Kernels):
+    """For narrow groups, each with as many outputs as inputs. The weight's gradient is torch's."""
 
-    algorithm, reads_planes = "depthwise", True
+    algorithm, reads_planes = "grouped", True
+
+
+class Depthwise(Grouped):
+    """The same for a filter on each channel."""
 
     def correlate(self, x: Tensor, dy: Tensor) -> Tensor:
-        return self._shares(x, dy).permute(2, 0, 1)[:, None].clone(memory_format=self.layout)
+        shares = self._shares(self._operators.correlate_depthwise, x, dy)
+        return shares.permute(2, 0, 1)[:, None].clone(memory_format=self.layout)
 
 
 class Direct(Kernels):
@@ -292,6 +297,8 @@ def fastest(variant: str, stock: Stock, dtype: torch.dtype, channels_last: bool,
             return Winograd(*options, tile)
     if variant not in _TUNED_VARIANTS:
         return stock
+    if stock.groups > 1 and inputs in _NARROW_GROUPS and outputs == inputs * stock.groups:
+        return Grouped(*options)
     if stock.groups > 1:
         is_trained = use.is_recorded and not use.is_finished
         is_torchs_best = is_trained and channels_last and images > 1 and max(taps) <= 3

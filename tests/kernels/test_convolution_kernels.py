@@ -9,7 +9,17 @@ from torch.testing import assert_close
 
 from mabn_fast.kernels import native
 from mabn_fast.kernels.activations import Activation, operands
-from mabn_fast.kernels.convolution import Depthwise, Direct, Finish, Pointwise, Stem, Use, Winograd, fastest
+from mabn_fast.kernels.convolution import (
+    Depthwise,
+    Direct,
+    Finish,
+    Grouped,
+    Pointwise,
+    Stem,
+    Use,
+    Winograd,
+    fastest,
+)
 from mabn_fast.kernels.strips import Strips, strips_of
 
 DTYPES = st.sampled_from([torch.float32, torch.float64])
@@ -112,6 +122,29 @@ def test_depthwise(variant, images, size, channels, geometry, dtype, order, layo
     assert_exact_to_rounding(Depthwise(stock, variant, layouts[2]), stock, inputs)
 
 
+@every_variant
+@pytest.mark.parametrize("width", [4, 8])
+@settings(max_examples=40)
+@given(
+    images=st.integers(1, 3),
+    size=pairs(1, 24),
+    groups=st.sampled_from([2, 3, 5, 13, 32]),
+    geometry=st.tuples(pairs(1, 5), pairs(1, 3), pairs(0, 3)),
+    dtype=DTYPES,
+    order=st.permutations(range(4)),
+    layouts=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+)
+@example(1, (61, 60), 13, ((3, 3), (2, 2), (1, 1)), torch.float32, (0, 1, 2, 3), (False, False, False))
+@example(2, (30, 30), 13, ((3, 3), (1, 1), (1, 1)), torch.float32, (0, 2, 3, 1), (True, True, True))
+def test_narrow_groups(variant, width, images, size, groups, geometry, dtype, order, layouts):
+    (taps, stride, padding), channels = geometry, groups * width
+    stock = call_of((images, channels, *size), (channels, width, *taps), stride, padding, groups)
+    assume(min(stock.output_size()) > 0)
+    x, weight, _ = tensors(stock, dtype, order, 0.0, layouts[0])
+    inputs = x, weight, tensors(stock, dtype, order, 0.0, layouts[1])[2]
+    assert_exact_to_rounding(Grouped(stock, variant, layouts[2]), stock, inputs)
+
+
 @given(size=pairs(4, 9), geometry=st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 3)))
 def test_the_stock_forms_that_transforms_get(size, geometry):
     stock = call_of((2, 3, *size), (4, 3, *geometry[0]), *geometry[1:])
@@ -133,14 +166,14 @@ def test_skipping_zeros_changes_no_bit(variant, outputs):
 
 def of_kind(kind, variant, images, size, outputs, channels_last=True):
     """Kernels that keep the size, and their call."""
-    inputs, taps = {Stem: (3, 3), Pointwise: (32, 1), Depthwise: (outputs, 3)}.get(kind, (32, 3))
-    groups = inputs if kind is Depthwise else 1
+    inputs, taps = {Stem: (3, 3), Pointwise: (32, 1)}.get(kind, (outputs if kind in WIDTHS else 32, 3))
+    groups = inputs // WIDTHS.get(kind, inputs)
     weight = outputs, inputs // groups, taps, taps
     stock = call_of((images, inputs, *size), weight, (1, 1), (taps // 2,) * 2, groups)
     return kind(stock, variant, channels_last, *[4] * (kind is Winograd)), stock
 
 
-KINDS = [Winograd, Direct, Pointwise, Stem, Depthwise]
+KINDS, WIDTHS = [Winograd, Direct, Pointwise, Stem, Depthwise, Grouped], {Depthwise: 1, Grouped: 4}
 
 
 @every_variant
@@ -157,7 +190,7 @@ KINDS = [Winograd, Direct, Pointwise, Stem, Depthwise]
 @example(90, (3, 3), 40, torch.float32, False)  # and each share holds many
 def test_each_images_moments(variant, kind, images, size, outputs, dtype, channels_last):
     """They are those of the result itself, though its mean is a thousand times its deviation."""
-    outputs = -(-outputs // 32) * 32 if kind is Winograd else outputs
+    outputs += -outputs % (WIDTHS | {Winograd: 32}).get(kind, 1)
     kernels, stock = of_kind(kind, variant, images, size, outputs, channels_last)
     x, weight, _ = tensors(stock, dtype, channels_last=channels_last)
     x += 1000 * (kind is Pointwise)  # the others' padding would vary as much
@@ -236,9 +269,11 @@ def test_only_zeros_are_skipped(variant, zeros, value):
     assert y[0, :, 2:].isfinite().all()
 
 
-@pytest.mark.parametrize("kind", [Winograd, Direct, Depthwise])
+@pytest.mark.parametrize("kind", [Winograd, Direct, Depthwise, Grouped])
 def test_the_number_of_threads_changes_nothing(kind):
-    weight, groups = ((64, 1, 3, 3), 64) if kind is Depthwise else ((128, 64, 3, 3), 1)
+    weight, groups = (
+        ((64, WIDTHS[kind], 3, 3), 64 // WIDTHS[kind]) if kind in WIDTHS else ((128, 64, 3, 3), 1)
+    )
     stock = call_of((5, 64, 21, 22), weight, (1, 1), (1, 1), groups)
     kernels, last = (kind(stock, native.instruction_sets()[0], layout, 4) for layout in (False, True))
     inputs, before, results = tensors(stock, zeros=0.3, channels_last=False), torch.get_num_threads(), []
@@ -250,7 +285,13 @@ def test_the_number_of_threads_changes_nothing(kind):
             finish = relu._replace(sums=sums, mask=mask if last.writes_masks else None)
             last.fill(y, *inputs[:2], None, finish, moments := torch.empty(2, 5, weight[0]))
             results.append(
-                [y, sums, mask, moments, *three_results(kernels, *inputs)[: 2 if kind is Direct else 3]]
+                [
+                    y,
+                    sums,
+                    mask,
+                    moments,
+                    *three_results(kernels, *inputs)[: 2 if kind in (Direct, Grouped) else 3],
+                ]
             )
     finally:
         torch.set_num_threads(before)
@@ -265,6 +306,8 @@ def test_the_number_of_threads_changes_nothing(kind):
         (Winograd, (1, 32, 4, 4), (32, 32, 1, 1), "expected 3 x 3"),
         (Direct, (1, 64, 4, 4), (64, 96, 3, 3), "expected a weight"),
         (Depthwise, (1, 64, 4, 4), (32, 1, 3, 3), "expected a weight"),
+        (Grouped, (1, 64, 4, 4), (64, 16, 3, 3), "expected whole groups"),
+        (Grouped, (1, 12, 4, 4), (12, 8, 3, 3), "expected whole groups"),
         (Pointwise, (1, 64, 4, 4), (64, 64, 3, 3), "expected channels last"),
     ],
 )

@@ -8,7 +8,7 @@ from convolution_cases import call_of, exact_results, tensors, three_results
 from torch.testing import assert_close
 
 from mabn_fast.kernels import native
-from mabn_fast.kernels.convolution import Depthwise, Direct, Pointwise, Stem, Winograd
+from mabn_fast.kernels.convolution import Depthwise, Direct, Grouped, Pointwise, Stem, Winograd
 
 pytestmark = pytest.mark.parametrize("variant", native.instruction_sets())
 
@@ -104,12 +104,14 @@ KERNELS = {
     "pointwise": (Pointwise, (64, 128, 1, 1), 1, 0),
     "stem": (Stem, (64, 3, 3, 3), 2, 0),
     "depthwise": (Depthwise, (64, 1, 3, 3), 1, 0),
+    "groups of 4": (Grouped, (64, 4, 3, 3), 1, 0),
+    "groups of 8": (Grouped, (64, 8, 3, 3), 1, 0),
 }
 
 
 def every_form(variant, name):
     kind, weight, stride, padding = KERNELS[name]
-    groups = weight[0] if kind is Depthwise else 1
+    groups = weight[0] // weight[1] if issubclass(kind, Grouped) else 1
     stock = call_of((3, weight[1] * groups, 7, 9), weight, (stride,) * 2, (padding,) * 2, groups)
     for tile, dtype, order, channels_last in FORMS:
         kernels = kind(stock, variant, channels_last, *[tile] * (kind is Winograd))

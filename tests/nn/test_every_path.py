@@ -36,6 +36,7 @@ from mabn_fast.functional import layer as small_layer
 from mabn_fast.functional.statistics import ImageMoments
 from mabn_fast.kernels import convolution as kernels
 from mabn_fast.kernels import native
+from mabn_fast.kernels.activations import GATED, Activation
 from mabn_fast.kernels.packed import Layer, Packing
 from mabn_fast.kernels.pooling import MaxPool
 from mabn_fast.nn import batch_norm
@@ -69,8 +70,9 @@ def draw_convolution(draw, channels, sides, only_ours=False):
         axes, groups = 2, 1
         anything = draw.each(2, 1, 2, 3), draw.each(2, 1, 2), draw.each(2, 0, 1)
         geometry = *draw.one(*[(3, 1, 1)] * 3, (3, 2, 1), (1, 1, 0), anything), 1
-        if draw.random() < 0.2:
-            channels, groups = channels[1:] * 2, channels[1]
+        if (chance := draw.random()) < 0.3:
+            width = 1 if chance < 0.2 or channels[1] % 8 else 4 if chance < 0.25 else 8
+            channels, groups = channels[1:] * 2, channels[1] // width
             geometry = *draw.one((3, 1, 1), (5, 2, 2), anything), 1
     layer = getattr(nn, f"Conv{axes}d")(*channels, *geometry, groups, bias=draw.one(False, True))
     return layer, (channels[0], *draw.each(axes, *sides))
@@ -80,7 +82,7 @@ class Subclass(torch.Tensor):
     pass
 
 
-KINDS = kernels.Winograd, kernels.Depthwise, kernels.Direct, kernels.Pointwise, kernels.Stem
+KINDS = kernels.Winograd, kernels.Depthwise, kernels.Grouped, kernels.Direct, kernels.Pointwise, kernels.Stem
 LAYOUTS, BATCHES = ["NCHW", "channels last"], ["one image", "several"]
 EXTRAS = "domain", "residual", "sums", "mask"
 
@@ -98,7 +100,7 @@ def reaching_every_kernel(monkeypatch, *others):
     seen, choose = set(), native.Cpu.convolution
     monkeypatch.setattr(native.Cpu, "convolution", spy)
     yield
-    kinds = "Depthwise", "Direct", "Pointwise", "Winograd3", "Winograd4", *others
+    kinds = "Depthwise", "Grouped", "Direct", "Pointwise", "Winograd3", "Winograd4", *others
     assert seen >= set(itertools.product(kinds, [torch.float32, torch.float64, *LAYOUTS, *BATCHES]))
 
 
@@ -109,7 +111,7 @@ def on_a_drawn_instruction_set(monkeypatch, seed):
 
 def test_convolutions(monkeypatch):
     shared = [each for name, each in vars(kernels.Kernels).items() if callable(each) and name != "finish"]
-    owners = convolution, kernels.Stock, *shared, *KINDS[:4], kernels.fastest
+    owners = convolution, kernels.Stock, *shared, *KINDS[:-1], kernels.fastest
     with reaching_every_kernel(monkeypatch, "Stock"), reaching_every_line(*owners):
         for seed, (scale, dtype, is_one_image, is_trained) in enumerate(CELLS * 3):
             draw = Draw(seed)
@@ -301,7 +303,7 @@ def test_norms_that_run_a_convolutions_backward_pass(monkeypatch):
             draw.compare(
                 model, [tables, draw.tensor((images, *image), dtype)], dtype, *calls, is_private=True
             )
-    traits = *KINDS[:4], torch.float32, torch.float64, False
+    traits = *KINDS[:-1], torch.float32, torch.float64, False
     assert not {*itertools.product(["only", "first", "second", "double"], traits), ("first", True)} - seen
 
 
@@ -435,6 +437,28 @@ def draw_batch_norm(draw, dtype):
         if not layer.training and draw.random() < 0.1:
             layer.eps, layer.running_mean = 0.0, layer.running_mean.contiguous()  # left to torch
     return layer, (images, channels, *space)
+
+
+@pytest.mark.parametrize("variant", native.instruction_sets())
+@pytest.mark.parametrize("kind", sorted(GATED))
+def test_a_training_layer_works_out_its_gate_once(monkeypatch, variant, kind):
+    """The first sweep leaves g in the residual's gradient, or else in x's."""
+    backend = native.load("cpu", variant)
+    monkeypatch.setattr(plan, "backend_for", lambda _: backend)
+    shapes = [(3, 45, 7, 7), *[(2, 64, 128, 128)] * (kind == "silu")]  # the second streams past the cache
+    layouts = torch.contiguous_format, torch.channels_last
+    for shape, layout, needs in itertools.product(shapes, layouts, [(1,), (1, 1), (1, 0), (0, 1)]):
+        layer, stock = batch_norm.FusedBatchNorm2d(shape[1]), nn.BatchNorm2d(shape[1]).double()
+        stock.load_state_dict(trained(layer).float().state_dict())
+        dy, *inputs = (torch.randn(shape).contiguous(memory_format=layout) for _ in (0, *needs))
+        wide = [x.double().requires_grad_(bool(need)) for x, need in zip(inputs, needs, strict=True)]
+        x, *residual = [x.requires_grad_(bool(need)) for x, need in zip(inputs, needs, strict=True)]
+        y = layer.train()(x, *residual, activation=kind)
+        assert y.grad_fn.name() == "_LayerBackward"
+        y.backward(dy), Activation(kind)(stock(wide[0]) + sum(wide[1:])).backward(dy.double())
+        for ours, exact in zip([*inputs, *layer.parameters()], [*wide, *stock.parameters()], strict=True):
+            if exact.requires_grad:
+                assert (ours.grad - exact.grad).norm() < 1e-5 * exact.grad.norm()
 
 
 def test_batch_norm():
