@@ -88,7 +88,7 @@ def may_be_transparent(module: Any) -> bool:
 def is_unit(module: Any) -> bool:
     """Whether a module's rewritten forward can hand its last layers to its caller, as a chain."""
     kind = type(module)
-    forward = vars(kind).get("_mabn_unit_forward")
+    forward = getattr(kind, "_mabn_unit_forward", None)
     return forward is not None and kind.forward is forward and kind.__call__ is nn.Module.__call__
 
 
