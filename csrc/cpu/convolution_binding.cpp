@@ -141,7 +141,7 @@ Tensor correlate(Tensor x, Tensor dy, Sizes geometry) {
       "expected the gradient of this batch's result");
   if (Kind == Winograd) check_winograd(job.x, job.dy, g);
   Tensor shares = empty(Kind == Grouped ? Sizes{depthwise_shares(job), g.down.taps, g.across.taps, job.x.channels}
-                                          : Sizes{winograd_shares(job, g.tile), job.dy.channels, 3, 3, job.x.channels},
+                                        : Sizes{winograd_shares(job, g.tile), job.dy.channels, 3, 3, job.x.channels},
                         x, false);
   job.shares = shares.data_ptr();
   Kind == Grouped ? run_depthwise(job) : run_winograd(job, g.tile);
