@@ -1,10 +1,16 @@
 // The gated activations on a site's values. Their formulas are long, so most sweeps call one copy of each.
-// That takes references: GCC copies an AVX2 argument in halves, and the whole load that follows then stalls.
 #pragma once
 
 #include "site.h"
 
 namespace mabn::cpu {
+
+// For the references that these functions take. By value, GCC would copy AVX2 vectors in halves, which stalls their
+// loads. A reference to the sweep's own values would keep those in memory, for every other activation too.
+template <class V, int K>
+MABN_INLINE Bundle<V, K> copied(Bundle<V, K> values) {
+  return bundle<K>([&](int k) MABN_ALWAYS { return values.parts[k]; });
+}
 
 template <class V, int K>
 [[gnu::noinline]] Bundle<V, K> gated_value(Activation f, const Bundle<V, K>& z) {

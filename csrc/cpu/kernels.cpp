@@ -29,7 +29,7 @@ void compute(const Forward& job) {
     if (f.kind == Activation::None) return z;
     if (f.kind == Activation::Relu6) return at.rectify({Activation::Relu6}, z, mask);
     if (f.kind == Activation::LeakyRelu) return at.rectify({Activation::LeakyRelu, f.slope}, z, mask);
-    return gated_value({f.kind}, z);
+    return gated_value({f.kind}, copied(z));
   });
 }
 
@@ -60,8 +60,8 @@ void compute(const Backward& job) {
     });
   };
   const auto totals = with_inlined<T>(m.activation, sweep_with, [m](const auto at, const auto& z, auto dy) MABN_ALWAYS {
-    if (m.activation.is_gated()) [[unlikely]] return gated_gradient(m.activation, z(), dy);
-    at.mask(m, dy);
+    if (m.mask) at.mask(m, dy);
+    else if (m.activation.is_gated()) [[unlikely]] dy = copied(gated_gradient(m.activation, z(), copied(dy)));
     return dy;
   });
   for_each_total(job.problem, totals, [&](int64_t i, double weighted, double plain) {
@@ -87,7 +87,7 @@ void compute(const DoubleBackward& job) {
     if (m.activation.is_gated()) [[unlikely]] {
       const Values centred = at.read(job.x) - at.coefficient(mean);
       const Values z = normalised(centred, at.coefficient(scale), at.coefficient(bias)) + at.read(m.residual);
-      const auto [g, d_dy, c] = gated_curve(m.activation, z, dy, pulled(centred));
+      const auto [g, d_dy, c] = gated_curve(m.activation, z, copied(dy), pulled(centred));
       if (job.d_dy) at.write(job.d_dy, d_dy);
       if (job.d_x) at.write(job.d_x, g * at.coefficient(slope) + c * at.coefficient(scale));
       if (job.d_residual) at.write(job.d_residual, c);
